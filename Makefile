@@ -10,7 +10,7 @@ demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.development
-	$(BIN)/pytest -q -n 2 --dist loadfile $(TEST_FLAGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(TEST_FLAGS)
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -10,8 +10,7 @@ from torch import nn
 from tensorferry.emit.folder import instantiate, write_folder
 from tensorferry.emit.manifest import manifest
 from tensorferry.emit.source import write_source
-from tensorferry.formats.model_files import open_model
-from tensorferry.frontends.tensorflow.reader import read_program
+from tensorferry.frontends.choice import Selection, read_program
 from tensorferry.graph.ir import Program
 from tensorferry.graph.passes import improve
 from tensorferry.graph.trainable import TrainableChoice
@@ -31,16 +30,17 @@ def load(
     trainable: Names = None,
     frozen: Names = None,
 ) -> nn.Module:
-    """Convert a TensorFlow model in memory, and return it in eval mode.
+    """Convert a model in memory, and return it in eval mode.
 
     The module has `input_names` and `output_names`. It takes tensors or NumPy arrays, by position or by name, and
     returns a dict by output name.
 
     Args:
-        path: A SavedModel, a frozen graph or a TF1 `.meta` file: the folder, or any file of the model.
+        path: A SavedModel, a frozen graph, a TF1 `.meta` file, a Keras 2 `.h5` file or an ONNX model: the folder, or
+            any file of the model.
         signature: Defaults to `serving_default`, else the only one.
         tags: Defaults to `serve`.
-        inputs: Tensors to feed, as `"x:0"` or `"x"`. They may cut the graph anywhere.
+        inputs: Tensors to feed, as `"x:0"` or `"x"`; for Keras, layers. They may cut the graph anywhere.
         outputs: Tensors to return.
         trainable: Shell-style patterns for the original names of weights to make parameters.
         frozen: The same, for weights to make buffers.
@@ -83,14 +83,8 @@ def translate(
     trainable: Names = None,
     frozen: Names = None,
 ) -> Program:
-    program = read_program(
-        open_model(path),
-        signature=signature,
-        tags=tags,
-        inputs=_listed(inputs),
-        outputs=_listed(outputs),
-        choice=TrainableChoice(_listed(trainable) or (), _listed(frozen) or ()),
-    )
+    selection = Selection(signature, tags, _listed(inputs), _listed(outputs))
+    program = read_program(path, selection, TrainableChoice(_listed(trainable) or (), _listed(frozen) or ()))
     improve(program)
     return program
 

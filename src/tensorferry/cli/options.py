@@ -9,7 +9,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text."
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
 
 Model = Annotated[
-    Path, typer.Argument(metavar="PATH", help="A SavedModel, frozen graph or .meta file: its folder or any file of it.")
+    Path, typer.Argument(metavar="PATH", help="A SavedModel, frozen graph, .meta, Keras .h5 or ONNX model.")
 ]
 Signature = Annotated[
     str | None, typer.Option("--signature", help="The signature to use. Default: serving_default, else the only one.")

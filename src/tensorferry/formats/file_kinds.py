@@ -27,15 +27,12 @@ WEB_PAGE = FileKind("an HTML or XML page", "Download the file itself, with the p
 KERAS_ARCHIVE = FileKind(
     "a Keras archive", "Export a SavedModel from it: keras.saving.load_model(path).export('saved_model')."
 )
-HDF5 = FileKind(
-    "an HDF5 file, such as Keras writes",
-    "Load it in Keras and export a SavedModel: keras.saving.load_model(path, compile=False).export('saved_model').",
-)
+HDF5 = FileKind("an HDF5 file, such as Keras writes", "Give it to `tensorferry convert` or `tensorferry weights`.")
 ZIP = FileKind("a zip archive", "Unpack it, and give the folder.")
 TAR = FileKind("a tar archive", "Unpack it with `tar -xf`, and give the folder.")
 COMPRESSED = FileKind("a compressed file", "Unpack it (`tar -xf`, or `gunzip` for one file), and give what it holds.")
 TFLITE = FileKind("a TensorFlow Lite model", "Give the SavedModel or frozen graph that it was made from.")
-ONNX = FileKind("an ONNX model", "Give the TensorFlow model that it was made from, or run it with onnxruntime.")
+ONNX = FileKind("an ONNX model", "Give it to `tensorferry convert`.")
 TORCH = FileKind("a PyTorch file or a Python pickle", "It needs no conversion: open it with what wrote it.")
 SAFETENSORS = FileKind("a safetensors file", "It needs no conversion: open it with safetensors.torch.load_file.")
 NUMPY = FileKind("a NumPy file", "Open it with numpy.load.")

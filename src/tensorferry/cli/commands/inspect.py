@@ -26,20 +26,10 @@ def inspect(
 ) -> None:
     """Show a model's signatures, variables and ops, and whether it converts."""
     with progress_bar("Reading"):
-        from tensorferry.formats.model_files import open_model
-
-        model = open_model(path)
-
-        from tensorferry.frontends.tensorflow.inspection import describe_model
+        from tensorferry.frontends.choice import Selection, describe_model
 
         import_rules(rules)
-        report = describe_model(
-            model,
-            signature=signature,
-            tags=split_commas(tags),
-            inputs=split_commas(inputs),
-            outputs=split_commas(outputs),
-        )
+        report = describe_model(path, Selection(signature, *map(split_commas, (tags, inputs, outputs))))
     if not nodes:
         del report["nodes"]
     (print_json if as_json else _print_report)(report)

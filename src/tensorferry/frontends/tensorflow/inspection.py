@@ -8,6 +8,7 @@ from tensorferry.errors import TensorferryError
 from tensorferry.formats.dtypes import dtype_name
 from tensorferry.formats.model_files import ModelFile
 from tensorferry.formats.tensor_proto import decode_shape
+from tensorferry.frontends.inspection import empty_report
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.interface import choose_interface, output_shape, signature_tensors, signatures_of
@@ -29,14 +30,8 @@ def describe_model(
     outputs: Sequence[str] | None,
 ) -> dict[str, Any]:
     """Variables, ops and nodes are those that the chosen outputs need. `refusal` is what `load` would say."""
-    report: dict[str, Any] = {
-        "file": str(model.path),
-        "kind": model.kind,
-        "tag_sets": [sorted(meta_graph.meta_info_def.tags) for meta_graph in model.meta_graphs],
-        **dict.fromkeys(("tags", "signature", "refusal")),
-        **{key: {} for key in ("signatures", "ops", "unsupported_ops")},
-        **{key: [] for key in ("inputs", "outputs", "variables", "nodes")},
-    }
+    report = empty_report(model.path, model.kind)
+    report["tag_sets"] = [sorted(meta_graph.meta_info_def.tags) for meta_graph in model.meta_graphs]
     try:
         meta_graph = model.select(tags)
         report["tags"] = sorted(meta_graph.meta_info_def.tags)
