@@ -108,6 +108,42 @@ def suppress_overlapping(
     return _choose_greedily(scores[None], lambda at: overlaps.T[at[0]], count, threshold, score_threshold)[0].int()
 
 
+def _candidate_boxes(scores: Tensor, threshold: float) -> Tensor:
+    """Most boxes score too low to matter. These positions include all of the others, in their order."""
+    passes = scores > threshold
+    return passes.argsort(dim=-1, descending=True, stable=True)[
+        ..., : int(passes.sum(-1).max()) if passes.numel() else 0
+    ]
+
+
+def suppress_by_class(
+    boxes: Tensor,
+    scores: Tensor,
+    per_class: int = 0,
+    iou_threshold: float = 0.0,
+    score_threshold: float = -math.inf,
+    centred: bool = False,
+) -> Tensor:
+    """A row of (image, class, box) for each kept box. `scores` is (images, classes, boxes).
+
+    `centred` boxes are a centre and an extent.
+    """
+    batch, classes, count = scores.shape
+    if boxes.shape != (batch, count, 4):
+        raise ValueError(f"boxes of shape {tuple(boxes.shape)} cannot have scores of shape {tuple(scores.shape)}")
+    if not 0 <= iou_threshold <= 1:
+        raise ValueError(f"an overlap of {iou_threshold} is not between 0 and 1")
+    if centred:
+        centre, extent = boxes.chunk(2, -1)
+        boxes = torch.cat([centre - extent / 2, centre + extent / 2], -1)
+    order = _candidate_boxes(scores, score_threshold)
+    overlaps = _overlap_finder(boxes[:, None].take_along_dim(order[..., None], 2).flatten(0, 1))
+    candidates = scores.gather(2, order).flatten(0, 1)
+    kept = _choose_greedily(candidates, overlaps, max(per_class, 0), iou_threshold, score_threshold)
+    lists, places = (kept >= 0).nonzero().unbind(1)
+    return torch.stack([lists // classes, lists % classes, order.flatten(0, 1)[lists, kept[lists, places]]], 1)
+
+
 def combined_non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
@@ -129,11 +165,7 @@ def combined_non_max_suppression(
         raise ValueError(f"cannot keep {per_class} boxes a class and {total} in all, at an overlap of {iou_threshold}")
     scores, boxes = scores.detach().transpose(1, 2), boxes.detach().expand(-1, -1, classes, -1).transpose(1, 2)
 
-    # Most boxes score too low to matter, and are left out before the loop.
-    passes = scores > score_threshold
-    order = passes.argsort(dim=2, descending=True, stable=True)[
-        ..., : int(passes.sum(2).max()) if passes.numel() else 0
-    ]
+    order = _candidate_boxes(scores, score_threshold)
     scores, boxes = scores.gather(2, order), boxes.take_along_dim(order[..., None], 2)
     overlaps = _overlap_finder(boxes.flatten(0, 1))
     kept = _choose_greedily(scores.flatten(0, 1), overlaps, min(per_class, total), iou_threshold, score_threshold)

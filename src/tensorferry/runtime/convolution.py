@@ -57,6 +57,16 @@ def crop_transposed(
     return x
 
 
+def crop_evenly(x: Tensor, size: Sequence[int], spare: Sequence[int], more_at_end: bool = False) -> Tensor:
+    """Cut a transposed convolution's result to `size`. Its last `spare` positions serve only if the rest are few."""
+    for dim, (wanted, unused) in enumerate(zip(size, spare, strict=True), 2):
+        if wanted > x.shape[dim]:
+            raise ValueError(f"a transposed convolution that gives {tuple(x.shape[2:])} cannot reach size {size}")
+        excess = max(x.shape[dim] - unused - wanted, 0)
+        x = x.narrow(dim, excess // 2 if more_at_end else excess - excess // 2, wanted)
+    return x
+
+
 def integer_conv(
     x: Tensor, weight: Tensor, stride: Sequence[int], padding: str | Pairs, dilation: Sequence[int], groups: int | None
 ) -> Tensor:

@@ -45,6 +45,22 @@ def decode_image(
     return result.to(device)
 
 
+def decode_image_bytes(encoded: Tensor, pixel_format: str = "RGB") -> Tensor:
+    """Pillow's own pixels, as "RGB", "BGR" or "Grayscale". Bytes that are no image give an empty one."""
+    from PIL import Image
+
+    formats = ["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
+    is_grey = pixel_format == "Grayscale"
+    try:
+        image = Image.open(io.BytesIO(encoded.cpu().numpy().tobytes()), formats=formats)
+        pixels = torch.from_numpy(np.atleast_3d(np.array(image.convert("L" if is_grey else "RGB"))))
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"the image is too large to decode: {error}") from error
+    except (OSError, SyntaxError, EOFError):
+        return encoded.new_empty(0, 0, 1 if is_grey else 3)
+    return (pixels.flip(2) if pixel_format == "BGR" else pixels).to(encoded.device)
+
+
 def jpeg_shape(contents: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     image = _open_image(contents, ["JPEG"])
     return torch.tensor([image.height, image.width, image.layers], dtype=dtype, device=device)

@@ -44,6 +44,47 @@ def pad_mirror(x: Tensor, paddings: Pairs, repeat_edge: bool = False) -> Tensor:
     return x
 
 
+def pad_axes(
+    x: Tensor, pads: Sequence[int], mode: str = "constant", value: float | Tensor = 0, axes: Sequence[int] | None = None
+) -> Tensor:
+    """`pads` has the amount before each axis, and then the amount after each. A negative one crops.
+
+    `mode` is "constant", "reflect", "edge" or "wrap".
+    """
+    axes = range(x.dim()) if axes is None else axes
+    if len(pads) != 2 * len(axes):
+        raise ValueError(f"cannot pad {len(axes)} axes of a tensor of shape {tuple(x.shape)} by {pads}")
+    for dim, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if before != 0 or after != 0:
+            x = _pad_axis(x.movedim(dim, -1), before, after, mode, value).movedim(-1, dim)
+    return x
+
+
+def _pad_axis(x: Tensor, before: int, after: int, mode: str, value: float | Tensor) -> Tensor:
+    if mode == "constant":
+        x = pad(x, [*[(0, 0)] * (x.dim() - 1), (max(before, 0), max(after, 0))], value)
+        return F.pad(x, (min(before, 0), min(after, 0)))
+    x = F.pad(x, (min(before, 0), min(after, 0)))
+    size = x.shape[-1]
+    sources = torch.arange(-max(before, 0), size + max(after, 0), device=x.device)
+    if size == 0 and len(sources):
+        raise ValueError(f"an empty axis cannot be padded in mode {mode!r}")
+    if mode == "wrap":
+        sources = sources % size
+    elif mode == "reflect" and size > 1:
+        sources = size - 1 - (sources % (2 * size - 2) - (size - 1)).abs()
+    return x.index_select(-1, sources.clamp(0, size - 1))
+
+
+def crop_or_pad(x: Tensor, sizes: Sequence[int], axes: Sequence[int] | None = None) -> Tensor:
+    """Keep the centre, or put zeros around it. An odd difference goes to the end."""
+    axes = range(x.dim()) if axes is None else axes
+    changes = [size - x.shape[dim] for dim, size in zip(axes, sizes, strict=True)]
+    before = [change // 2 if change >= 0 else -(-change // 2) for change in changes]
+    after = [change - amount for change, amount in zip(changes, before, strict=True)]
+    return pad_axes(x, before + after, axes=axes)
+
+
 def same_padding(
     sizes: Sequence[int], kernel: int | Sequence[int], stride: int | Sequence[int], dilation: int | Sequence[int] = 1
 ) -> list[tuple[int, int]]:
@@ -59,6 +100,17 @@ def pad_same(
     x: Tensor, kernel: int | Sequence[int], stride: int | Sequence[int], dilation: int | Sequence[int] = 1
 ) -> Tensor:
     return F.pad(x, flat_padding(same_padding(x.shape[2:], kernel, stride, dilation)))
+
+
+def same_lower_padding(
+    sizes: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> list[tuple[int, int]]:
+    """As `same_padding`, but an odd padding has more at the start."""
+    return [(after, before) for before, after in same_padding(sizes, kernel, stride, dilation)]
+
+
+def pad_same_lower(x: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
+    return F.pad(x, flat_padding(same_lower_padding(x.shape[2:], kernel, stride, dilation)))
 
 
 def space_to_batch(x: Tensor, block: Sequence[int], paddings: Pairs) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tensorferry.runtime.padding import Pairs, flat_padding, same_padding
 
 
-def _below_all(x: Tensor) -> float:
+def below_all(x: Tensor) -> float:
     return -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
 
 
@@ -18,7 +18,7 @@ def max_pool(x: Tensor, kernel: int | tuple[int, ...], stride: int | tuple[int, 
     if isinstance(padding, str):
         padding = same_padding(x.shape[2:], kernel, stride)
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.dim() - 3]
-    result: Tensor = pool(F.pad(x, flat_padding(padding), value=_below_all(x)), kernel, stride)
+    result: Tensor = pool(F.pad(x, flat_padding(padding), value=below_all(x)), kernel, stride)
     return result
 
 
@@ -34,7 +34,7 @@ def max_pool_with_positions(
     if isinstance(padding, str):
         padding = same_padding(x.shape[2:], kernel, stride)
     batch, channels, height, width = x.shape
-    padded = F.pad(x, flat_padding(padding), value=_below_all(x))
+    padded = F.pad(x, flat_padding(padding), value=below_all(x))
     values, found = F.max_pool2d(padded, kernel, stride, return_indices=True)
     # Padding wins only a tie, which belongs to the window's first real pixel.
     rows = (found // padded.shape[3] - padding[0][0]).clamp(min=0)
@@ -54,7 +54,7 @@ def avg_pool(x: Tensor, kernel: int | tuple[int, ...], stride: int | tuple[int, 
     return (pool(F.pad(wide, flat_padding(padding)), kernel, stride) / pool(inside, kernel, stride)).to(x.dtype)
 
 
-def _windows(
+def sliding_windows(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int], padding: str | Pairs
 ) -> Tensor:
     """Shape (batch, channels, *positions, *kernel), with zeros as padding."""
@@ -70,7 +70,8 @@ def extract_patches(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int], padding: str | Pairs
 ) -> Tensor:
     """Each window as channels. Unlike in `F.unfold`, the old channels change fastest."""
-    return _windows(x, kernel, stride, dilation, padding).movedim(1, -1).flatten(len(kernel) + 1).movedim(-1, 1)
+    windows = sliding_windows(x, kernel, stride, dilation, padding)
+    return windows.movedim(1, -1).flatten(len(kernel) + 1).movedim(-1, 1)
 
 
 def dilate(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int], padding: str | Pairs) -> Tensor:
@@ -78,7 +79,7 @@ def dilate(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[
     if weight.shape[0] != x.shape[1]:
         raise ValueError(f"cannot dilate {x.shape[1]} channels with weights for {weight.shape[0]}")
     window = (weight.shape[1:], stride, dilation, padding)
-    inside = _windows(x.new_ones((1, 1, *x.shape[2:]), dtype=torch.bool), *window)
-    sums = _windows(x, *window) + weight[:, None, None]
+    inside = sliding_windows(x.new_ones((1, 1, *x.shape[2:]), dtype=torch.bool), *window)
+    sums = sliding_windows(x, *window) + weight[:, None, None]
     lowest = (torch.finfo if x.is_floating_point() else torch.iinfo)(x.dtype).min
     return torch.where(inside & (sums > lowest), sums, lowest).flatten(-2).max(-1).values

@@ -100,6 +100,19 @@ def unique_slices(x: Tensor, dim: int | Sequence[int]) -> tuple[Tensor, Tensor, 
     return x.index_select(axis, firsts), places, counts
 
 
+def distinct_slices(x: Tensor, dim: int, ascending: bool = True) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The distinct slices, where each first appears, each slice's place among them, and their counts."""
+    distinct, places, counts = unique_slices(x, dim)
+    positions = torch.arange(len(places), device=x.device)
+    firsts = torch.zeros_like(counts).scatter_reduce(0, places, positions, "amin", include_self=False)
+    if not ascending:
+        return distinct, firsts, places, counts
+    order = torch.arange(len(counts), device=x.device)
+    for column in reversed(distinct.detach().movedim(dim, 0).unsqueeze(-1).flatten(1).unbind(1)):
+        order = order[column[order].argsort(stable=True)]
+    return distinct.index_select(dim, order), firsts[order], order.argsort()[places], counts[order]
+
+
 def _unique_axis(rank: int, dim: int | Sequence[int]) -> int:
     dims = [dim] if isinstance(dim, int) else list(dim)
     if len(dims) > 1 or (not dims and rank != 1):

@@ -30,15 +30,14 @@ def _resize_positions(x: Tensor, dim: int, new: int, align_corners: bool, shift:
     return (torch.arange(new, dtype=torch.float32, device=x.device) + shift) * step
 
 
-def _pixels_at(x: Tensor, dim: int, positions: Tensor) -> Tensor:
+def pixels_at(x: Tensor, dim: int, positions: Tensor) -> Tensor:
     return x.index_select(dim, positions.long().clamp(0, x.shape[dim] - 1))
 
 
 def _blend(x: Tensor, dim: int, positions: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     shape = (-1, 1) if dim == 2 else (-1,)
     terms = (
-        _pixels_at(x, dim, at) * weight.to(x.dtype).reshape(shape)
-        for at, weight in zip(positions, weights, strict=True)
+        pixels_at(x, dim, at) * weight.to(x.dtype).reshape(shape) for at, weight in zip(positions, weights, strict=True)
     )
     return sum(terms, x.new_zeros(()))
 
@@ -46,7 +45,7 @@ def _blend(x: Tensor, dim: int, positions: Sequence[Tensor], weights: Sequence[T
 def resize_nearest(x: Tensor, size: Sequence[int], align_corners: bool = False, half_pixel: bool = False) -> Tensor:
     for dim, new in zip((2, 3), size, strict=True):
         positions = _resize_positions(x, dim, new, align_corners, 0.5 * half_pixel)
-        x = _pixels_at(x, dim, round_half_away(positions) if align_corners else positions)
+        x = pixels_at(x, dim, round_half_away(positions) if align_corners else positions)
     return x
 
 
