@@ -36,7 +36,8 @@ def write_constructor(
 
 def _input(port: Port, argument: str, functions: Functions) -> Code:
     parts = [literal(port.name), Code("bytes") if port.dtype == STRING else literal(port.dtype), literal(port.shape)]
-    return call(functions.name(Input), parts + [keyword("argument", literal(argument))] * (argument != port.name))
+    parts += [keyword("argument", literal(argument))] * (argument != port.name)
+    return call(functions.name(Input), parts + [keyword(name, literal(True)) for name in port.containers])
 
 
 def _write_layer(writer: Writer, path: str, layer: Layer, functions: Functions) -> None:

@@ -49,7 +49,9 @@ def manifest(program: Program, source: Source) -> dict[str, Any]:
 
 
 def _port(port: Port) -> dict[str, Any]:
-    return {"name": port.name, "tensor": port.tensor, "dtype": dtype_text(port.dtype), "shape": port.shape}
+    dtype = port.narrow or dtype_text(port.dtype)
+    described = {"name": port.name, "tensor": port.tensor, "dtype": dtype, "shape": port.shape}
+    return described | ({"containers": port.containers} if port.containers else {})
 
 
 def _correspondence(node: Node) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 STRING = "string"  # a NumPy object array of bytes
 INT = "int"  # a Python int or bool: a size, or arithmetic on sizes
 LIST = "variant"  # a list of tensors
+OPTIONAL = "optional"  # None, or else a tensor or a list of them
 PYTHON = "python"  # any other Python object
 
 DType = torch.dtype | str
@@ -181,6 +182,15 @@ class Port(NamedTuple):
     tensor: str
     dtype: DType | None
     shape: Shape | None
+    containers: tuple[str, ...] = ()  # what its tensors come in: "optional", "sequence" or "map", outermost first
+    narrow: str | None = None  # a type narrower than a byte, such as "int4", which `dtype` only holds
+
+
+class FixedBatch(NamedTuple):
+    """A node that has a batch size built in, although the inputs leave it free."""
+
+    node: str
+    size: int
 
 
 @dataclass(eq=False)
@@ -192,6 +202,7 @@ class Program:
     outputs: list[Port]
     source: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+    fixed_batch: FixedBatch | None = None
 
 
 def apply_layout(tensor: torch.Tensor, steps: Sequence[LayoutStep]) -> torch.Tensor:

@@ -15,6 +15,8 @@ class Input(NamedTuple):
     dtype: torch.dtype | type[bytes]
     shape: tuple[int | None, ...] | None
     argument: str | None = None
+    sequence: bool = False  # a list of such tensors
+    optional: bool = False  # may be None
 
 
 class ConvertedModule(nn.Module):
@@ -68,6 +70,12 @@ def _accept_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _accept(model: Any, declared: Input, value: Any) -> Any:
+    if declared.optional and value is None:
+        return None
+    if declared.sequence:
+        if not isinstance(value, list | tuple):
+            raise ValueError(f"input {declared.name!r} must be a list of tensors")
+        return [_accept(model, Input(declared.name, declared.dtype, declared.shape), item) for item in value]
     if isinstance(declared.dtype, torch.dtype):
         value = _accept_numbers(model, declared.name, declared.dtype, value)
     else:
@@ -76,7 +84,10 @@ def _accept(model: Any, declared: Input, value: Any) -> Any:
     if shape is not None and (
         len(shape) != value.ndim or any(size is not None and size != value.shape[i] for i, size in enumerate(shape))
     ):
-        raise ValueError(f"input {declared.name!r} has shape {tuple(value.shape)}, but the model takes {shape}")
+        message = f"input {declared.name!r} has shape {tuple(value.shape)}, but the model takes {shape}"
+        if len(shape) == value.ndim and shape[0] not in (None, value.shape[0]):
+            message += f". It was exported at a fixed batch size of {shape[0]}: feed that, or export it with a free one"
+        raise ValueError(message)
     return value
 
 
@@ -85,8 +96,8 @@ def _accept_numbers(model: Any, name: str, dtype: torch.dtype, value: Any) -> Te
         tensor = value
     else:
         array = np.array(value, order="C")
-        if array.dtype.name == "bfloat16":
-            array = array.astype(np.float32)
+        if array.dtype.type.__module__ == "ml_dtypes":
+            array = array.astype(np.float32 if "float" in array.dtype.name else np.int8)
         if array.dtype.kind not in "biufc":
             raise ValueError(f"input {name!r} holds {array.dtype}, but the model takes {dtype}")
         tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False)).to(model.device)

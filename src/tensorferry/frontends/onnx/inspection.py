@@ -1,0 +1,63 @@
+"""Describe an ONNX model as plain data, whether or not it converts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorferry.errors import TensorferryError
+from tensorferry.formats.onnx_files import read_model
+from tensorferry.frontends.inspection import empty_report
+from tensorferry.frontends.onnx.definitions import Definitions, opsets_of
+from tensorferry.frontends.onnx.interface import Interface
+from tensorferry.frontends.onnx.reader import KIND, lower_model, naming_file
+from tensorferry.frontends.onnx.structure import walk
+from tensorferry.graph.ir import Shape
+from tensorferry.graph.passes import improve
+from tensorferry.graph.trainable import TrainableChoice
+
+
+def describe_model(path: Path, *, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> dict[str, Any]:
+    """Variables, ops and nodes are those that the chosen outputs need. `refusal` is what `load` would say."""
+    model = read_model(path)
+    report = empty_report(path, KIND) | {"opsets": opsets_of(model)}
+    try:
+        with naming_file(path):
+            interface = Interface(model, inputs, outputs)
+            report |= _describe_graph(interface)
+    except TensorferryError as error:
+        # A wrong option is the user's to mend.
+        if inputs is not None or outputs is not None:
+            raise
+        return report | {"refusal": str(error)}
+    try:
+        with naming_file(path):
+            gaps = Definitions(model).gaps(interface.nodes, opsets_of(model))
+            report["unsupported_ops"] = {op: gap.nodes for op, gap in gaps.items()}
+            program = lower_model(model, path, interface, TrainableChoice())
+            improve(program)
+    except TensorferryError as error:
+        return report | {"refusal": str(error)}
+    # The file does not say what trains. The layers that the conversion recovers do.
+    trained = {value.weight.name for value in program.graph.weights() if value.weight and value.weight.trainable}
+    report["variables"] = [variable | {"trainable": variable["name"] in trained} for variable in report["variables"]]
+    return report
+
+
+def _describe_graph(interface: Interface) -> dict[str, Any]:
+    def describe(name: str, shape: Shape | None) -> dict[str, Any]:
+        kind = interface.type_of(name)
+        return {"name": name, "tensor": name, "dtype": str(kind) if kind.element else None, "shape": shape}
+
+    nodes = list(walk(interface.nodes))
+    stored = [name for name in interface.body.initializers if name in interface.used and name not in interface.inputs]
+    return {
+        "inputs": [describe(name, interface.required_shape(name)) for name in interface.inputs],
+        "outputs": [describe(name, interface.type_of(name).shape) for name in interface.outputs],
+        "variables": [
+            {"name": name, "dtype": kind.element, "shape": kind.shape, "trainable": None}
+            for name, kind in zip(stored, map(interface.type_of, stored), strict=True)
+        ],
+        "ops": dict(sorted(Counter(node.op for node in nodes).items())),
+        "nodes": [{"name": n.name, "op": n.op, "inputs": n.inputs, "outputs": n.outputs} for n in nodes],
+    }

@@ -1,0 +1,62 @@
+"""A node's output types, from the standard's own inference, which also checks the node against its schema."""
+
+from collections.abc import Sequence
+
+import torch
+from onnx import NodeProto, TensorProto, checker, defs, numpy_helper, shape_inference
+
+from tensorferry.errors import FormatError
+from tensorferry.frontends.onnx.structure import OnnxNode
+from tensorferry.frontends.onnx.types import Typed, ValueType, decode_type, encode_type
+from tensorferry.graph.ir import Shape
+
+_FAILURES = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError)
+
+
+def output_types(schema: defs.OpSchema | None, node: OnnxNode, inputs: Sequence[Typed | None]) -> list[ValueType]:
+    """Their shapes only guide, as those of inexact values do."""
+    if schema is None or node.bodies or any(x is not None and x.type.element is None for x in inputs):
+        return [ValueType()] * len(node.outputs)
+    if schema.deprecated:
+        return _from_constraints(schema, node, inputs)
+    # Inputs go by position here, as a function's may be left out by its caller.
+    names = [f"input {position}" if x else "" for position, x in enumerate(inputs)]
+    results = [f"output {position}" if name else "" for position, name in enumerate(node.outputs)]
+    # The rule names an attribute that the schema lacks, with better advice.
+    known = schema.attributes
+    attributes = [attribute for attribute in node.proto.attribute if attribute.name in known]
+    proto = NodeProto(op_type=schema.name, domain=schema.domain, input=names, output=results, attribute=attributes)
+    given = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
+    data = {name: tensor for name, x in given.items() if (tensor := _small_integers(x)) is not None}
+    try:
+        types = {name: encode_type(x.type._replace(shape=_guiding_shape(node, x))) for name, x in given.items()}
+        found = shape_inference.infer_node_outputs(schema, proto, types, data)
+    except _FAILURES:
+        # Shapes that do not fit may be wrong guesses, or in a branch that never runs.
+        try:
+            types = {name: encode_type(x.type._replace(shape=None)) for name, x in given.items()}
+            found = shape_inference.infer_node_outputs(schema, proto, types)
+        except shape_inference.InferenceError:
+            return _from_constraints(schema, node, inputs)
+        except _FAILURES as error:
+            raise FormatError(f"{node} breaks its schema: {' '.join(str(error).split())}") from error
+    return [decode_type(found[name]) if name in found else ValueType() for name in results]
+
+
+def _guiding_shape(node: OnnxNode, x: Typed) -> Shape | None:
+    shape = x.type.shape if x.type.containers else x.value.shape
+    # A guessed size must not decide a rank: that of a list of sizes or axes, or of an axis that Squeeze may drop.
+    decides_rank = node.op == "Squeeze" or (x.value.rank == 1 and x.value.dtype == torch.int64)
+    return (None,) * len(shape) if shape and decides_rank and not x.value.exact else shape
+
+
+def _small_integers(x: Typed) -> TensorProto | None:
+    data = x.value.constant
+    is_small = data is not None and x.type.element == "int64" and data.numel() <= 64
+    return numpy_helper.from_array(data.numpy()) if is_small else None
+
+
+def _from_constraints(schema: defs.OpSchema, node: OnnxNode, inputs: Sequence[Typed | None]) -> list[ValueType]:
+    bound = {formal.type_str: x.type for formal, x in zip(schema.inputs, inputs, strict=False) if x is not None}
+    formals = [schema.outputs[min(port, len(schema.outputs) - 1)] for port in range(len(node.outputs))]
+    return [bound.get(formal.type_str, ValueType())._replace(shape=None) for formal in formals]

@@ -1,0 +1,103 @@
+"""From an ONNX file to a program."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from tensorferry.errors import TensorferryError, UnsupportedError
+from tensorferry.formats.onnx_files import read_model
+from tensorferry.frontends.onnx.definitions import Definitions, Gap, opsets_of
+from tensorferry.frontends.onnx.interface import Interface
+from tensorferry.frontends.onnx.lowering import Conversion, Scope, refuse_huge
+from tensorferry.frontends.onnx.types import Typed, held_dtype
+from tensorferry.graph.builder import Builder
+from tensorferry.graph.ir import Graph, Origin, Port, Program, Source, Value
+from tensorferry.graph.targets import declare
+from tensorferry.graph.trainable import TrainableChoice
+from tensorferry.runtime.narrow_types import check_narrow, narrow_array
+
+KIND = "ONNX model"
+
+declare(check_narrow, effect=True, infers=False)
+declare(narrow_array, varies=True, infers=False)
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """Put the file in front of errors that name only a node."""
+    try:
+        yield
+    except TensorferryError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except RecursionError as error:
+        raise UnsupportedError(f"{path}: its subgraphs and functions nest too deeply.") from error
+
+
+def read_program(
+    path: Path, *, inputs: Sequence[str] | None, outputs: Sequence[str] | None, choice: TrainableChoice
+) -> Program:
+    model = read_model(path)
+    with naming_file(path):
+        return lower_model(model, path, Interface(model, inputs, outputs), choice)
+
+
+def lower_model(model: ModelProto, path: Path, interface: Interface, choice: TrainableChoice) -> Program:
+    conversion, opsets = Conversion(path, Definitions(model), choice), opsets_of(model)
+    _refuse_gaps(conversion.definitions.gaps(interface.nodes, opsets))
+    interface.refuse_missing_values()
+    build = Builder(Graph())
+    fed = {name: _fed(build, conversion, interface, name) for name in interface.inputs}
+    scope = Scope(conversion, interface.body, opsets, {name: typed for name, (typed, _) in fed.items()})
+    results = scope.lower(build, interface.nodes, interface.outputs)
+    choice.refuse_unused_patterns()
+    ports = [_returned(build, interface, name, typed) for name, typed in zip(interface.outputs, results, strict=True)]
+    source: dict[str, Any] = {"kind": KIND, "file": path.name, "signature": None, "tags": [], "opsets": opsets}
+    return Program(build.graph, [port for _, port in fed.values()], ports, source, fixed_batch=conversion.fixed_batch)
+
+
+def _refuse_gaps(gaps: dict[str, Gap]) -> None:
+    if gaps:
+        lines = [
+            f"  {op}: node {nodes[0]!r}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "") + f" ({reason})"
+            for op, (nodes, reason) in gaps.items()
+        ]
+        raise UnsupportedError(
+            "\n".join([f"no rule for {len(gaps)} op type{'s' * (len(gaps) > 1)}:", *lines])
+            + "\nCut them off with --inputs and --outputs, or add rules with `tensorferry.rules.register`."
+        )
+
+
+def _fed(build: Builder, conversion: Conversion, interface: Interface, name: str) -> tuple[Typed, Port]:
+    kind, required = interface.type_of(name), interface.required_shape(name)
+    if kind.element is None:
+        raise UnsupportedError(f"the type of input {name!r} is not recorded. Cut the graph one node later.")
+    if kind.containers not in ((), ("sequence",), ("optional",), ("optional", "sequence")):
+        raise UnsupportedError(f"input {name!r} is a {kind}, which is not supported. Cut the graph after it.")
+    refuse_huge(f"input {name!r} is", required)
+    is_exact = required is not None and None not in required
+    value = Value(kind.dtype, None if kind.containers else kind.shape, is_exact, sources=[Source(name)])
+    build.graph.inputs.append(value)
+    if required is not None:
+        conversion.checked_shapes[value] = required
+    if kind.is_narrow:
+        build.origins = (Origin(name, "input"),)
+        build.call_many(0, check_narrow, value, kind.element, name)
+    port = Port(
+        name, name, held_dtype(kind.element), required, kind.containers, kind.element if kind.is_narrow else None
+    )
+    return Typed(value, kind._replace(shape=None)), port
+
+
+def _returned(build: Builder, interface: Interface, name: str, result: Typed) -> Port:
+    value, kind = result
+    declared = interface.type_of(name).shape if name in interface.body.declared else None
+    shape = None if kind.containers else value.sizes if value.exact else declared
+    if kind.is_narrow:
+        build.origins = (Origin(name, "output"),)
+        value = build.call_python(str(kind.element), narrow_array, value, kind.element)
+    build.graph.outputs.append(value)
+    dtype = held_dtype(kind.element) if kind.element else value.dtype
+    return Port(name, name, dtype, shape, kind.containers, kind.element if kind.is_narrow else None)
