@@ -73,11 +73,10 @@ def write_cache(
     return old.index_put((torch.arange(old.shape[0], device=cache.device)[:, None], places), new).movedim(1, dim)
 
 
-def one_hot_values(indices: Tensor, depth: int, values: Tensor, axis: int = -1, wrap: bool = True) -> Tensor:
-    """`values` is (off, on). Without `wrap`, a negative index marks nothing."""
+def one_hot_values(indices: Tensor, depth: int, values: Tensor, axis: int = -1) -> Tensor:
+    """`values` is (off, on)."""
     off, on = values.unbind()
-    indices = indices.long()
-    return torch.where(one_hot_mask(_from_start(indices, depth) if wrap else indices, depth, axis), on, off)
+    return torch.where(one_hot_mask(_from_start(indices, depth), depth, axis), on, off)
 
 
 def compress(x: Tensor, condition: Tensor, dim: int) -> Tensor:

@@ -81,11 +81,11 @@ def window_mean(
     dilation: Sequence[int],
     padding: str | Pairs,
     ceil_mode: bool = False,
-    count_padding: bool = False,
+    count_include_pad: bool = False,
 ) -> Tensor:
     window, inner = (kernel, stride, dilation, padding, ceil_mode), tuple(range(-len(kernel), 0))
     wide = x.float() if x.element_size() < 4 else x
-    counted = _pool_windows(wide.new_ones(1, 1, *x.shape[2:]), *window, fill=int(count_padding), fill_beyond=0)
+    counted = _pool_windows(wide.new_ones(1, 1, *x.shape[2:]), *window, fill=int(count_include_pad), fill_beyond=0)
     return (_pool_windows(wide, *window).sum(inner) / counted.sum(inner).clamp(min=1)).to(x.dtype)
 
 
@@ -100,6 +100,12 @@ def window_norm(
 ) -> Tensor:
     windows = _pool_windows(x.float() if x.element_size() < 4 else x, kernel, stride, dilation, padding, ceil_mode)
     result: Tensor = torch.linalg.vector_norm(windows, p, tuple(range(-len(kernel), 0)))
+    return result.to(x.dtype)
+
+
+def plane_norm(x: Tensor, p: int = 2) -> Tensor:
+    wide = x.float() if x.element_size() < 4 else x
+    result: Tensor = torch.linalg.vector_norm(wide, p, tuple(range(2, x.dim())), keepdim=True)
     return result.to(x.dtype)
 
 

@@ -67,6 +67,17 @@ def count_ngrams(
     return torch.from_numpy(counts if x.ndim == 2 else counts[0]).to(columns.device)
 
 
+def string_ranks(x: np.ndarray, device: torch.device) -> Tensor:
+    """Each string's place among the distinct ones, in ascending order."""
+    return torch.tensor(np.unique(x, return_inverse=True)[1], dtype=torch.int64, device=device).reshape(x.shape)
+
+
+def ranked_strings(ranks: Tensor, x: np.ndarray) -> np.ndarray:
+    """Undo `string_ranks`."""
+    strings: np.ndarray = np.unique(x)[ranks.cpu().numpy()]
+    return strings
+
+
 def key_positions(x: Any, keys: Any, device: torch.device) -> Tensor:
     """Where each string or number last stands among the keys, or their count if it does not. NaN finds NaN."""
     known = {key if key == key else None: position for position, key in enumerate(keys.tolist())}

@@ -14,6 +14,7 @@ from tensorferry.graph.passes.linear import recover_linear
 from tensorferry.graph.passes.norms import recover_norm
 from tensorferry.graph.passes.plain_calls import use_plain_call
 from tensorferry.graph.passes.recurrent import recover_recurrent
+from tensorferry.graph.passes.recurrent_calls import recover_recurrent_calls
 from tensorferry.graph.rewrite import prune, rewrite
 
 
@@ -28,6 +29,7 @@ def improve(program: Program) -> None:
     rewrite(graph, absorb_bias, absorb_padding)
     rewrite(graph, use_plain_call)
     allow_empty_reshapes(graph)
+    recover_recurrent_calls(program)
     recover_layers(program)
     rewrite(graph, fold_all)
     tidy_blocks(graph)

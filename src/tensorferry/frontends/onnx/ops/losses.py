@@ -1,0 +1,25 @@
+"""Losses over classes."""
+
+import torch
+import torch.nn.functional as F
+
+from tensorferry.frontends.onnx.op import OnnxOp
+from tensorferry.frontends.onnx.ops import lowering
+from tensorferry.frontends.onnx.ops.windows import given, in_float32
+from tensorferry.graph.ir import Value
+from tensorferry.graph.targets import cast
+from tensorferry.rules import Choice
+
+_REDUCTION = Choice("reduction", none="none", sum="sum", mean="mean")
+
+
+@lowering("NegativeLogLikelihoodLoss:12,13,22 SoftmaxCrossEntropyLoss:12,13")
+def class_loss(op: OnnxOp) -> list[Value | None]:
+    target = F.cross_entropy if op.type == "SoftmaxCrossEntropyLoss" else F.nll_loss
+    labels, weight = op.call(cast, op.input(1), torch.int64), op.input(2)
+
+    def loss(x: Value) -> Value:
+        options = given(weight=weight and op.call(cast, weight, x.dtype), ignore_index=op.attr("ignore_index", None))
+        return op.call(target, x, labels, reduction=_REDUCTION.resolve(op), **options)
+
+    return [in_float32(op, op.input(0), loss), op.call(torch.log_softmax, op.input(0), 1) if op.wants(1) else None]
