@@ -11,7 +11,7 @@ from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.formats.checkpoint import read_checkpoint
 from tensorferry.formats.dtypes import numpy_dtype
 from tensorferry.formats.schemas import message_class
-from tensorferry.formats.sorted_table import _decompress_snappy, read_table
+from tensorferry.formats.sorted_table import _decompress_snappy
 from tensorferry.formats.wire import mask_crc, read_varints
 
 DATA = ".data-00000-of-00001"
@@ -205,14 +205,6 @@ def test_missing_and_replaced_files(tmp_path):
     (tmp_path / "c.index").unlink()
     for path in (tmp_path, tmp_path / "c", tmp_path / f"c{DATA}"):
         with pytest.raises(FormatError, match=r"c\.index is missing"):
-            read_checkpoint(path)
-
-
-def test_v1_is_refused_by_name(tmp_path):
-    tf.raw_ops.Save(filename=str(tmp_path / "model.ckpt"), tensor_names=["w"], data=[[1.0]])
-    assert len(dict(read_table((tmp_path / "model.ckpt").read_bytes()))) == 2
-    for path in (tmp_path, tmp_path / "model.ckpt"):
-        with pytest.raises(FormatError, match="V1 format"):
             read_checkpoint(path)
 
 

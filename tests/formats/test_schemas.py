@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from google.protobuf import descriptor_pb2, descriptor_pool
 from tensorflow.core.protobuf import debug_event_pb2, tensor_bundle_pb2  # noqa: F401  (They fill the default pool.)
+from tensorflow.core.util import saved_tensor_slice_pb2  # noqa: F401
 from tensorflow.python.framework import op_def_registry
 from tf_keras.protobuf import saved_metadata_pb2
 

@@ -41,10 +41,7 @@ JSON = FileKind(
     "a JSON file", "If it describes a Keras or TensorFlow.js model, give the SavedModel that holds the whole model."
 )
 UTF16 = FileKind("UTF-16 text", "Save it as UTF-8.")
-V1_CHECKPOINT = FileKind(
-    "a checkpoint in the single-file V1 format of TensorFlow 0.x, which tensorferry does not read",
-    "Restore it with tf.compat.v1.train.Saver and save it again, which writes .index and .data files.",
-)
+V1_CHECKPOINT = FileKind("a TensorFlow checkpoint in the single-file V1 format", "Read it with `tensorferry weights`.")
 
 # Tried in order against the start of a file.
 _SIGNATURES = [

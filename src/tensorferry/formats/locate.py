@@ -11,8 +11,7 @@ from google.protobuf import text_format
 from tensorferry.errors import FormatError
 from tensorferry.formats.file_kinds import (
     FETCH_AGAIN,
-    V1_CHECKPOINT,
-    identify,
+    is_sorted_table,
     read_bytes,
     refuse_known_kind,
     unreadable,
@@ -24,6 +23,10 @@ SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _STATE_NAME = "checkpoint"
 _SAVED_MODEL_PARTS = ("variables", "assets", "assets.extra", "keras_metadata.pb", "fingerprint.pb")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d{5,}-of-\d{5,})\Z")
+# A sharded V1 checkpoint goes by the pattern that TensorFlow gives it: PREFIX-?????-of-00002.
+_V1_SHARD = re.compile(r"-(?:\d{5}|\?{5})-of-(\d{5})\Z")
+# The empty key, the length of its value, and the three nested fields that lead to the first tensor's name.
+_V1_START = re.compile(rb"\0\0(?:[\x80-\xff]{0,4}[\x01-\x7f]\n){3}")
 
 
 class ModelPaths(NamedTuple):
@@ -48,7 +51,7 @@ def find_model(path: Path) -> ModelPaths:
 
 
 def find_index(path: Path) -> Path:
-    """The .index file of the checkpoint that `path` is, holds or belongs to."""
+    """The .index file of the checkpoint that `path` is, holds or belongs to. A V1 checkpoint is its own index."""
     index = index_or_none(path)
     if index is not None:
         return index
@@ -58,7 +61,8 @@ def find_index(path: Path) -> Path:
         refuse_known_kind(path)
     raise FormatError(
         f"{path} {'holds' if path.is_dir() else 'has'} no checkpoint. "
-        "Give the prefix that a checkpoint's .index and .data-* files share, or a SavedModel with variables."
+        "Give the prefix that a checkpoint's .index and .data-* files share, a V1 checkpoint file, "
+        "or a SavedModel with variables."
     )
 
 
@@ -75,12 +79,29 @@ def index_or_none(path: Path) -> Path | None:
     return _index_at(_CHECKPOINT_SUFFIX.sub("", str(path)))
 
 
+def v1_files(index: Path) -> list[Path]:
+    """The files that a V1 checkpoint should have."""
+    shard = _V1_SHARD.search(index.name)
+    if shard is None:
+        return [index]
+    prefix, count = index.name[: shard.start()], shard[1]
+    return [index.with_name(f"{prefix}-{number:05d}-of-{count}") for number in range(int(count))]
+
+
+def own_meta(index: Path) -> Path:
+    """Where a Saver writes the graph of this checkpoint."""
+    # `Path.with_suffix` takes the name `.index` for one without a suffix.
+    name = index.name
+    prefix = name.removesuffix(".index") if name.endswith(".index") else _V1_SHARD.sub("", name)
+    return index.with_name(f"{prefix}.meta")
+
+
 def index_for_meta(meta: Path) -> Path | None:
     """A .meta file's own checkpoint; else the folder's, since training loops often write the graph only once."""
     if index := _index_at(str(meta).removesuffix(".meta")):
         return index
     index = _index_in_folder(meta.parent)
-    return None if index is None or _with_suffix(index, ".meta").exists() else index
+    return None if index is None or own_meta(index).exists() else index
 
 
 def _index_at(prefix: str | Path) -> Path | None:
@@ -92,23 +113,38 @@ def _index_at(prefix: str | Path) -> Path | None:
     for file in _files(index.parent):
         if file.name.startswith(f"{name}.data-") and _CHECKPOINT_SUFFIX.search(file.name):
             raise FormatError(f"{index} is missing, and {file.name} cannot be read without it. {FETCH_AGAIN}")
-        if re.fullmatch(re.escape(name) + r"(-\d{5}-of-\d{5})?", file.name) and _is_v1(file):
-            refuse_known_kind(file)
-    return None
+    return _v1_at(index.parent, name)
+
+
+def _v1_at(folder: Path, name: str) -> Path | None:
+    """`name` is that of a V1 file, or the prefix or pattern of its shards."""
+    named = [file for file in _files(folder) if name in (file.name, _v1_index(file).name, _V1_SHARD.sub("", file.name))]
+    indexes = _v1_indexes(named)
+    if len(indexes) > 1 and folder / name not in indexes:
+        raise _ambiguous(folder, "checkpoints", indexes)
+    return folder / name if folder / name in indexes else next(iter(indexes), None)
+
+
+def _v1_indexes(files: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys(_v1_index(file) for file in files if _is_v1(file)))
+
+
+def _v1_index(file: Path) -> Path:
+    return file.with_name(_V1_SHARD.sub(r"-?????-of-\1", file.name))
 
 
 def _index_in_folder(folder: Path) -> Path | None:
     if latest := _latest_index(folder):
         return latest
     files = _files(folder)
-    indexes = [file for file in files if file.name.endswith(".index")]
+    indexes = [file for file in files if file.name.endswith(".index")] or _v1_indexes(files)
     if len(indexes) > 1:
         raise _ambiguous(folder, "checkpoints", indexes)
     if indexes:
         return indexes[0]
     for file in files:
-        if is_checkpoint_part(file) or ".ckpt" in file.name:
-            _index_at(_CHECKPOINT_SUFFIX.sub("", str(file)))  # Raises for a lone shard or a V1 file.
+        if is_checkpoint_part(file):
+            _index_at(_CHECKPOINT_SUFFIX.sub("", str(file)))  # Raises for a lone shard.
     return None
 
 
@@ -132,11 +168,14 @@ def _latest_index(folder: Path) -> Path | None:
     candidates = [folder / recorded.name]
     if not recorded.anchor and ".." not in recorded.parts:
         candidates.insert(0, folder.joinpath(*recorded.parts))
-    return next((index for index in candidates if os.path.isfile(index)), None)
+    found = (
+        index if os.path.isfile(index) else _v1_at(index.parent, index.name[: -len(".index")]) for index in candidates
+    )
+    return next((index for index in found if index), None)
 
 
 def _meta_for(index: Path) -> Path:
-    own = _with_suffix(index, ".meta")
+    own = own_meta(index)
     if own.exists():
         return own
     metas = [file for file in _files(index.parent) if file.name.endswith(".meta")]
@@ -210,19 +249,18 @@ def _is_state_file(path: Path) -> bool:
 
 
 def is_checkpoint_part(path: Path) -> bool:
-    """Whether `path` is a prefix, an index or a shard."""
+    """Whether `path` is a prefix, an index, a shard or a V1 file."""
     if path.exists():
-        return bool(_CHECKPOINT_SUFFIX.search(path.name)) and not path.name.endswith(".meta")
-    return Path(f"{path}.index").exists()
+        is_named_so = bool(_CHECKPOINT_SUFFIX.search(path.name)) and not path.name.endswith(".meta")
+        return is_named_so or (path.is_file() and _is_v1(path))
+    return Path(f"{path}.index").exists() or _v1_at(path.parent, path.name) is not None
 
 
 def _is_v1(file: Path) -> bool:
-    return identify(file) is V1_CHECKPOINT
-
-
-def _with_suffix(index: Path, suffix: str) -> Path:
-    """`Path.with_suffix` takes the name `.index` for one without a suffix."""
-    return index.with_name(index.name.removesuffix(".index") + suffix)
+    """One that is cut short counts too, so that reading it can say so."""
+    if _CHECKPOINT_SUFFIX.search(file.name) or not os.access(file, os.R_OK):
+        return False
+    return is_sorted_table(file) or _V1_START.match(read_bytes(file, 32)) is not None
 
 
 def _children(folder: Path) -> list[Path]:

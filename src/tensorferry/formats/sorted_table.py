@@ -1,9 +1,12 @@
-"""The sorted table of LevelDB, which TensorFlow uses for a checkpoint's index.
+"""The sorted table of LevelDB, which TensorFlow uses for a checkpoint's index, and for all of a V1 checkpoint.
 
 A file is a run of blocks and a footer. The footer points to an index block, whose values point to the data blocks.
 """
 
+import io
+from bisect import bisect_left
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import google_crc32c
 
@@ -15,33 +18,57 @@ _FOOTER_SIZE = 48
 _PLAIN, _SNAPPY = 0, 1
 
 
+class Table:
+    """Reads a block only when it is needed, and verifies its checksum."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        size = stream.seek(0, io.SEEK_END)
+        stream.seek(max(size - _FOOTER_SIZE, 0))
+        footer = stream.read()
+        if size < _FOOTER_SIZE or not footer.endswith(TABLE_MAGIC):
+            raise FormatError("it lacks the footer that ends an index, so it is cut short or of another kind")
+        (meta_offset, meta_size, index_offset, index_size), _ = read_varints(footer, 4)
+        _read_block(stream, meta_offset, meta_size)
+        self._limits: list[bytes] = []  # No key of a block is above its limit.
+        self._blocks: list[tuple[int, int]] = []
+        for limit, handle in _block_entries(_read_block(stream, index_offset, index_size)):
+            (offset, length), _ = read_varints(handle, 2)
+            if self._blocks and offset < sum(self._blocks[-1]):
+                raise FormatError(f"the block at byte {offset:,} overlaps the one before")
+            self._limits.append(limit)
+            self._blocks.append((offset, length))
+
+    def items(self, stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+        for block in self._blocks:
+            yield from _block_entries(_read_block(stream, *block))
+
+    def get(self, stream: BinaryIO, key: bytes) -> bytes | None:
+        position = bisect_left(self._limits, key)
+        if position == len(self._blocks):
+            return None
+        entries = _block_entries(_read_block(stream, *self._blocks[position]))
+        return next((value for found, value in entries if found == key), None)
+
+
 def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Yield each key and value, in order. Every block's checksum is verified."""
-    if len(data) < _FOOTER_SIZE or not data.endswith(TABLE_MAGIC):
-        raise FormatError("it lacks the footer that ends an index, so it is cut short or of another kind")
-    (meta_offset, meta_size, index_offset, index_size), _ = read_varints(data[-_FOOTER_SIZE:], 4)
-    _read_block(data, meta_offset, meta_size)
-    previous_end = 0
-    for _, handle in _block_entries(_read_block(data, index_offset, index_size)):
-        (offset, size), _ = read_varints(handle, 2)
-        if offset < previous_end:
-            raise FormatError(f"the block at byte {offset:,} overlaps the one before")
-        previous_end = offset + size
-        yield from _block_entries(_read_block(data, offset, size))
+    """Each key and value, in order."""
+    stream = io.BytesIO(data)
+    return Table(stream).items(stream)
 
 
-def _read_block(data: bytes, offset: int, size: int) -> bytes:
+def _read_block(stream: BinaryIO, offset: int, size: int) -> bytes:
     """A block is followed by a byte that names its compression, and by a checksum of both."""
-    end = offset + size
-    if end + 5 > len(data):
+    if offset + size + 5 > stream.seek(0, io.SEEK_END):
         raise FormatError(f"the block at byte {offset:,} runs past the end of the file")
-    if mask_crc(google_crc32c.value(data[offset : end + 1])) != int.from_bytes(data[end + 1 : end + 5], "little"):
+    stream.seek(offset)
+    block, compression, checksum = stream.read(size), stream.read(1), stream.read(4)
+    if mask_crc(google_crc32c.extend(google_crc32c.value(block), compression)) != int.from_bytes(checksum, "little"):
         raise FormatError(f"the block at byte {offset:,} fails its checksum")
-    if data[end] == _PLAIN:
-        return data[offset:end]
-    if data[end] == _SNAPPY:
-        return _decompress_snappy(data[offset:end])
-    raise FormatError(f"the block at byte {offset:,} has the unknown compression {data[end]}")
+    if compression[0] == _PLAIN:
+        return block
+    if compression[0] == _SNAPPY:
+        return _decompress_snappy(block)
+    raise FormatError(f"the block at byte {offset:,} has the unknown compression {compression[0]}")
 
 
 def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
