@@ -1,0 +1,248 @@
+"""A local copy of a remote model or checkpoint. Only the files that belong to it are fetched."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from tensorferry.errors import FormatError, TensorferryError, missing_extra
+from tensorferry.formats.file_kinds import ONNX, identify, is_sorted_table
+from tensorferry.formats.locate import SAVED_MODEL_NAMES
+from tensorferry.formats.remote_files import download
+from tensorferry.formats.remote_urls import DeniedError, MissingError, Url, locate
+from tensorferry.formats.schemas import message_class
+from tensorferry.formats.sorted_table import read_table
+
+_SAVED_MODEL_FILES = (*SAVED_MODEL_NAMES, "keras_metadata.pb", "fingerprint.pb")
+_SAVED_MODEL_FOLDERS = ("variables", "assets", "assets.extra")
+_CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d{5,}-of-\d{5,})\Z")
+_V1_SHARD = re.compile(r"-(?:\d{5}|\?{5})-of-\d{5}\Z")
+_LATEST = re.compile(r'^\W*model_checkpoint_path:\s*"(.*)"', re.MULTILINE)
+_STATE_NAME = "checkpoint"
+_GRAPHS = (".pb", ".pbtxt")
+_OTHER_MODELS = (".h5", ".hdf5", ".keras", ".onnx")
+
+
+@contextmanager
+def local_model(path: str | os.PathLike[str], progress: Callable[[int], None] | None = None) -> Iterator[Path]:
+    """Yield a local path as it is. For a URL, yield the same place in a temporary copy, which the block must read.
+
+    A `TensorferryError` from the block names the URL and not the copy. `progress` is told of each byte fetched.
+    """
+    url = locate(path)
+    if not isinstance(url, Url):
+        yield Path(url)
+        return
+    root = _saved_model_around(url)
+    top = (root or url).parent if root or not url.path.endswith("/") else url
+    top = top if top.path else url  # A bucket has no parent.
+    with tempfile.TemporaryDirectory(prefix="tensorferry-") as folder:
+        mirror = _Mirror(top, Path(folder), progress)
+        try:
+            if root:
+                mirror.saved_model(root)
+            else:
+                mirror.anything(url)
+            yield mirror.local(url)
+        except TensorferryError as error:
+            error.args = (str(error).replace(folder, top.rstrip("/")),)
+            raise
+
+
+def _saved_model_around(url: Url) -> Url | None:
+    if url.name in (*_SAVED_MODEL_FILES, *_SAVED_MODEL_FOLDERS) and url.parent.name not in _SAVED_MODEL_FOLDERS:
+        folder = url.parent
+    elif url.parent.name in _SAVED_MODEL_FOLDERS and not url.name.endswith((*_GRAPHS, ".meta")):
+        folder = url.parent.parent
+    else:
+        return None
+    return folder if folder.path and _holds_saved_model(folder) else None
+
+
+def _holds_saved_model(folder: Url) -> bool:
+    return any(folder.child(name).is_file() for name in SAVED_MODEL_NAMES)
+
+
+def _listing(folder: Url) -> dict[str, bool]:
+    """Empty if the folder is missing, or if the server will not list it."""
+    try:
+        return {name: is_folder for name, is_folder in folder.listing().items() if not name.startswith("._")}
+    except (MissingError, DeniedError):
+        return {}
+
+
+class _Mirror:
+    """Copies files from below `top` to the same places below `folder`."""
+
+    def __init__(self, top: Url, folder: Path, progress: Callable[[int], None] | None) -> None:
+        self._top = top.path.rstrip("/")
+        self._folder = folder
+        self._progress = progress
+
+    def local(self, url: Url) -> Path:
+        """Names come from listings and from inside files, so each is checked before it becomes a local path."""
+        relative = url.path.removeprefix(self._top).strip("/")
+        parts = relative.split("/") if relative else []
+        if any(part in ("", ".", "..") or "\\" in part or "\0" in part for part in parts):
+            raise FormatError(f"{url} has a name that would lead out of the model's folder. Download the model first.")
+        return self._folder.joinpath(*parts)
+
+    def anything(self, url: Url) -> None:
+        status = url.status_or_none()
+        if status and not status.is_folder:
+            self._given_file(url)
+        elif _holds_saved_model(url):
+            self.saved_model(url)
+        elif status or not url.parent.path or not self._checkpoint_with_graph(url.parent, url.name):
+            self._folder_of_models(url, exists=status is not None)
+
+    def saved_model(self, folder: Url) -> None:
+        for name in _SAVED_MODEL_FILES:
+            self._fetch_if_there(folder.child(name))
+        self._checkpoint(folder.child("variables"), "variables")
+        self._tree(folder.child("assets"))
+
+    def _given_file(self, url: Url) -> None:
+        if url.name == _STATE_NAME:
+            self._folder_of_models(url.parent, exists=True)
+        elif not _CHECKPOINT_SUFFIX.search(url.name):
+            self._model_file(url)
+            if is_sorted_table(self.local(url)):
+                self._checkpoint_with_graph(url.parent, url.name)
+        elif not self._checkpoint_with_graph(url.parent, _CHECKPOINT_SUFFIX.sub("", url.name)):
+            self._fetch(url)
+            if url.name.endswith(".meta"):  # Training loops often write the graph only once.
+                self._only_or_latest_checkpoint(url.parent, _listing(url.parent))
+
+    def _folder_of_models(self, folder: Url, *, exists: bool) -> None:
+        names = _listing(folder)
+        if not (exists or names or folder.child(_STATE_NAME).is_file()):
+            if self._fetch_if_there(folder.with_path(folder.path + ".meta")):
+                return
+            folder.status()  # Raises the server's reason.
+        self.local(folder).mkdir(parents=True, exist_ok=True)
+        files = [name for name, is_folder in names.items() if not is_folder]
+        graphs = [name for name in files if name.endswith(_GRAPHS)]
+        if not self._only_or_latest_checkpoint(folder, names):
+            graphs += [name for name in files if name.endswith(".meta")]
+        for name in graphs:
+            self._fetch(folder.child(name))
+        if any(self.local(folder).iterdir()):
+            return
+        others = [folder.child(name) for name in files if name.lower().endswith(_OTHER_MODELS)]
+        nested = [folder.child(name) for name in names if names[name] and _holds_saved_model(folder.child(name))]
+        if len(choices := nested or others) > 1:
+            listed = ", ".join(choice.name for choice in choices)
+            raise FormatError(f"{folder} holds several models: {listed}. Give the URL of one.")
+        for choice in choices:
+            self.anything(choice)
+
+    def _only_or_latest_checkpoint(self, folder: Url, names: dict[str, bool]) -> bool:
+        if self._fetch_if_there(state := folder.child(_STATE_NAME)):
+            latest = _LATEST.search(self.local(state).read_text("utf-8", "replace"))
+            recorded = PureWindowsPath(f"{latest[1]}.index") if latest else None
+            # As for a local folder: the path is often of another machine, and then only its end counts.
+            if recorded and not recorded.anchor and ".." not in recorded.parts and len(recorded.parts) > 1:
+                inner = folder.child("/".join(recorded.parts[:-1]))
+                if self._checkpoint_with_graph(inner, recorded.name.removesuffix(".index")):
+                    return True
+            if recorded and self._checkpoint_with_graph(folder, recorded.name.removesuffix(".index")):
+                return True
+        prefixes = [name.removesuffix(".index") for name in names if name.endswith(".index")]
+        v1_prefixes = {_V1_SHARD.sub("", name) for name in names if re.search(r"\.ckpt(-[\dof-]+)?\Z", name)}
+        if len(choices := prefixes or sorted(v1_prefixes)) == 1:
+            return self._checkpoint_with_graph(folder, choices[0])
+        for prefix in prefixes:  # enough for the error that lists the choices
+            self._fetch(folder.child(f"{prefix}.index"))
+        return False
+
+    def _checkpoint_with_graph(self, folder: Url, prefix: str) -> bool:
+        if not self._checkpoint(folder, prefix):
+            prefix = _V1_SHARD.sub("", prefix)
+            if not self._v1_checkpoint(folder, prefix):
+                return False
+        if not self._fetch_if_there(folder.child(f"{prefix}.meta")):
+            metas = [name for name in _listing(folder) if name.endswith(".meta")]
+            if len(metas) == 1:
+                self._fetch(folder.child(metas[0]))
+        return True
+
+    def _v1_checkpoint(self, folder: Url, prefix: str) -> bool:
+        """One file, or PREFIX-00000-of-00002 and so on."""
+        if prefix and self._fetch_if_there(folder.child(prefix)):
+            return True
+        shards = [name for name in _listing(folder) if name != prefix == _V1_SHARD.sub("", name)]
+        for name in shards:
+            self._fetch(folder.child(name))
+        return bool(shards)
+
+    def _checkpoint(self, folder: Url, prefix: str) -> bool:
+        """The index names the shards, so this needs no listing."""
+        index = folder.child(f"{prefix}.index")
+        if not self._fetch_if_there(index):
+            return False
+        count = _shard_count(self.local(index))
+        for shard in range(count):
+            self._fetch(folder.child(f"{prefix}.data-{shard:05d}-of-{count:05d}"))
+        return True
+
+    def _model_file(self, url: Url) -> None:
+        file = self._fetch(url)
+        if file.suffix.lower() == ".onnx" or identify(file) is ONNX:
+            for location in _external_data_of(file):
+                self._fetch(url.parent.child(location.removeprefix("./")))
+
+    def _tree(self, folder: Url) -> None:
+        for name, is_folder in _listing(folder).items():
+            self.local(folder.child(name))
+            if is_folder:
+                self._tree(folder.child(name))
+            else:
+                self._fetch(folder.child(name))
+
+    def _fetch_if_there(self, url: Url) -> bool:
+        return url.is_file() and bool(self._fetch(url))
+
+    def _fetch(self, url: Url) -> Path:
+        target = self.local(url)
+        if not target.exists():
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                download(url, target, self._progress)
+            except OSError as error:
+                advice = "Set TMPDIR to a folder with room for the model."
+                raise FormatError(f"{url} cannot be copied here: {error.strerror or error}. {advice}") from error
+        return target
+
+
+def _shard_count(index: Path) -> int:
+    with suppress(FormatError, DecodeError, StopIteration):  # The checkpoint's own reader will say what is wrong.
+        _, header = next(read_table(index.read_bytes()))
+        return int(message_class("BundleHeaderProto").FromString(header).num_shards)
+    return 0
+
+
+def _external_data_of(model: Path) -> list[str]:
+    try:
+        import onnx
+    except ImportError:
+        raise missing_extra("Reading an ONNX model", "onnx", "onnx") from None
+
+    def locations(message: Any) -> Iterator[str]:
+        if isinstance(message, onnx.TensorProto):
+            yield from (entry.value for entry in message.external_data if entry.key == "location")
+            return
+        for field, value in message.ListFields():
+            if field.message_type:
+                for inner in [value] if isinstance(value, Message) else value:
+                    yield from locations(inner)
+
+    try:
+        return sorted(set(locations(onnx.ModelProto.FromString(model.read_bytes()))))
+    except DecodeError:
+        return []  # The model's own reader will say what is wrong.
