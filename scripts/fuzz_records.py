@@ -45,7 +45,7 @@ def build() -> dict[str, str]:
 
 
 def fuzz(seed: int, cases: int, seconds: float) -> None:
-    from records.cases import check_damaged_file, check_messages, check_varints
+    from records.cases import check_damaged_file, check_long_floats, check_messages, check_varints
 
     from tensorferry.records import _core
 
@@ -61,6 +61,7 @@ def fuzz(seed: int, cases: int, seconds: float) -> None:
             try:
                 check_messages(generator)
                 check_varints(generator)
+                check_long_floats(generator)
                 if done % 4 == 0:
                     check_damaged_file(generator, Path(folder) / "records")
             except BaseException:

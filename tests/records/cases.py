@@ -239,6 +239,18 @@ def check_varints(random):
     assert parse_with_core(record) == parse_with_protobuf(record), record
 
 
+def check_long_floats(random):
+    """Runs long enough to be summed as they are copied, in one piece or several."""
+    runs = [random.randbytes(4 * random.randint(200, 700)) for _ in range(random.randint(1, 3))]
+    record = field(1, field(1, field(1, b"x") + field(2, field(2, b"".join(field(1, run) for run in runs)))))
+    good = block_of([record])
+    block = Block(good.data.copy(), good.rows, good.paths)
+    if is_damaged := random.random() < 0.5:
+        block.data[random.randrange(12, len(block.data))] ^= 1 << random.randrange(8)
+    _, (column,), fault = _core.decode_columns([block], ((b"x", "float32", None, False, b""),), False, _core.Pool())
+    assert (column[0].tobytes(), fault and fault[0]) == ((b"", "checksum") if is_damaged else (b"".join(runs), None))
+
+
 def check_damaged_file(random, path):
     """Whatever befalls a file, only true records come out, in order, and a loss is never silent."""
     records = [random.randbytes(random.choice([4, 30, 300, 5000]) + i) for i in range(random.randint(1, 12))]

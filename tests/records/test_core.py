@@ -5,9 +5,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from records.cases import block_of, check_messages, check_varints, field, frame, from_core, from_protobuf
+from records.cases import (
+    block_of,
+    check_long_floats,
+    check_messages,
+    check_varints,
+    field,
+    frame,
+    from_core,
+    from_protobuf,
+)
 
-from tensorferry.records import FixedLen, _core, read_batches, read_examples
+from tensorferry.records import FixedLen, VarLen, _core, read_batches, read_examples
 from tensorferry.records.blocks import Block
 from tensorferry.records.encoding import encode_example
 
@@ -97,3 +106,22 @@ def test_pooled_memory_is_reused_only_when_no_view_is_left():
     del view
     gc.collect()
     assert pool.take(1 << 20).ctypes.data == address
+
+
+def test_long_runs_of_floats_are_copied_and_summed_at_every_alignment(both_paths, write):
+    generator = np.random.default_rng(0)
+    rows = [{name: generator.standard_normal(size, np.float32) for name in "ab"} for size in range(250, 330)]
+    (batch,) = read_batches(write(rows), len(rows), dict.fromkeys("ab", VarLen("float32")))
+    for name in "ab":
+        assert batch[name].values.tobytes() == b"".join(row[name].tobytes() for row in rows)
+
+
+def test_a_long_default_is_not_summed_as_part_of_the_record(both_paths, write):
+    ramp = np.arange(300, dtype=np.float32)
+    (batch,) = read_batches(write([{"x": -ramp}, {}]), 2, {"x": FixedLen((300,), "float32", default=ramp)})
+    assert np.array_equal(batch["x"], [-ramp, ramp])
+
+
+def test_long_runs_of_floats_come_out_whole_or_as_a_bad_checksum(both_paths):
+    for seed in range(1000):
+        check_long_floats(random.Random(seed))

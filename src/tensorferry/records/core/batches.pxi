@@ -63,9 +63,7 @@ cdef class TableBuilder:
         cdef Status status
         cdef size_t i
         for i in range(frames.count):
-            if not (frames.verified or payload_is_intact(frames.payload(i))):
-                return BAD_CHECKSUM
-            status = add_row(&self.table, frames.payload(i), frames.end)
+            status = add_row(&self.table, frames.payload(i), frames.end, frames.verified)
             if status != DECODED:
                 return status
             self.rows += 1
@@ -114,6 +112,7 @@ def decode_columns(blocks, tuple layouts not None, bint closed, Pool pool not No
             status = builder.add(<Frames>items[i])
             if status != DECODED:
                 break
+        finish_long_runs()
     if status == NO_MEMORY:
         raise MemoryError
     columns = [builder.arrays(&builder.table.columns[i]) for i in range(builder.table.column_count)]

@@ -48,6 +48,7 @@ void index_columns(Table *table) {
     for (Column *column = table->columns; column < table->columns + table->column_count; column++) {
         column->name_hash = hash_name(column->name, column->name.end);
         column->follower = table->latest = column;
+        column->feature.checksum = &table->checksum;
         *find_slot(table, column->name, column->name_hash, column->is_list) = column;
         table->has_lists |= column->is_list;
     }
@@ -204,7 +205,7 @@ static Status end_row(Table *table) {
     return DECODED;
 }
 
-Status add_row(Table *table, Span record, const uint8_t *readable) {
+static Status read_row(Table *table, Span record, const uint8_t *readable) {
     Field field;
     Status status = DECODED;
     while (status == DECODED && record.at < record.end) {
@@ -218,4 +219,13 @@ Status add_row(Table *table, Span record, const uint8_t *readable) {
         }
     }
     return status == DECODED ? end_row(table) : status;
+}
+
+/* The checksum is compared last, so that long runs of floats are summed as they are copied. */
+Status add_row(Table *table, Span record, const uint8_t *readable, bool verified) {
+    table->checksum = start_checksum(record);
+    Status status = read_row(table, record, readable);
+    if (verified || LIKELY(finish_checksum(table->checksum) == load32(record.end))) return status;
+    table->at_fault = NULL;
+    return BAD_CHECKSUM;
 }

@@ -33,6 +33,7 @@ typedef struct {
     Column **slots; /* a zeroed hash table of 2**slot_bits entries, more than there are columns */
     int slot_bits;
     Column *latest;
+    Checksum checksum; /* of the present record */
     bool has_lists;
     bool closed;       /* whether a feature without a column is a fault */
     Column *at_fault;  /* after MISSING, WRONG_KIND or WRONG_COUNT */
@@ -43,7 +44,8 @@ typedef struct {
 void index_columns(Table *table);
 
 /* Memory up to `readable`, at or after the record's end, may be loaded. After a fault the table takes no more rows,
-   and columns may hold a part of the faulty one. */
-Status add_row(Table *table, Span record, const uint8_t *readable);
+   and columns may hold a part of the faulty one. Unless it is `verified`, the record is checked against the checksum
+   that follows it. */
+Status add_row(Table *table, Span record, const uint8_t *readable, bool verified);
 
 #endif

@@ -2,7 +2,7 @@
 
 #define POLYNOMIAL 0x82f63b78u
 
-uint32_t (*crc32c)(const uint8_t *data, size_t size);
+uint32_t (*extend_crc32c)(uint32_t state, const uint8_t *data, size_t size);
 
 static uint32_t times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1 ? POLYNOMIAL : 0); }
 
@@ -19,15 +19,14 @@ static void fill_byte_tables(void) {
     }
 }
 
-static uint32_t crc32c_portable(const uint8_t *data, size_t size) {
-    uint32_t crc = UINT32_MAX;
+static uint32_t crc32c_portable(uint32_t crc, const uint8_t *data, size_t size) {
     for (; size >= 8; data += 8, size -= 8) {
         uint64_t word = load64(data) ^ crc;
         crc = 0;
         for (int i = 0; i < 8; i++) crc ^= byte_tables[7 - i][word >> (8 * i) & 0xff];
     }
     for (; size; data++, size--) crc = crc >> 8 ^ byte_tables[0][(crc ^ *data) & 0xff];
-    return ~crc;
+    return crc;
 }
 
 #if defined(__x86_64__)
@@ -98,11 +97,11 @@ HARDWARE INLINE uint32_t finish_in_lanes(uint64_t crc, const uint8_t *data, size
     }
     for (; size >= 8; data += 8, size -= 8) crc = ADD_WORD(crc, load64(data));
     for (; size; data++, size--) crc = ADD_BYTE(crc, *data);
-    return ~(uint32_t)crc;
+    return (uint32_t)crc;
 }
 
-HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
-    return finish_in_lanes(UINT32_MAX, data, size);
+HARDWARE static uint32_t crc32c_hardware(uint32_t state, const uint8_t *data, size_t size) {
+    return finish_in_lanes(state, data, size);
 }
 #endif
 
@@ -111,8 +110,9 @@ HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
    96 bytes onto the next 96 in a way that keeps their CRC, until only 96 are left. */
 #define FOLDING __attribute__((target("sse4.2,avx2,vpclmulqdq")))
 #define FOLD_SIZE 96
+#define CACHE_LINE 64
 
-static uint64_t fold_factors[2];
+static uint64_t fold_factors[2], line_factors[2];
 
 /* Older compilers have no name for this feature in __builtin_cpu_supports. */
 static bool has_wide_multiply(void) {
@@ -126,14 +126,19 @@ static uint32_t power_of_x(int exponent) {
     return power;
 }
 
+static void fill_factors(uint64_t factors[2], int distance) {
+    factors[0] = power_of_x(8 * distance + 31);
+    factors[1] = power_of_x(8 * distance - 33);
+}
+
 FOLDING INLINE __m256i fold(__m256i sum, __m256i factors, const uint8_t *next) {
     __m256i low = _mm256_clmulepi64_epi128(sum, factors, 0x00), high = _mm256_clmulepi64_epi128(sum, factors, 0x11);
     return _mm256_xor_si256(_mm256_xor_si256(low, _mm256_loadu_si256((const __m256i *)next)), high);
 }
 
-FOLDING static uint32_t crc32c_folding(const uint8_t *data, size_t size) {
+FOLDING static uint32_t crc32c_folding(uint32_t state, const uint8_t *data, size_t size) {
     const size_t lane = lane_sizes[0];
-    uint64_t crc = UINT32_MAX;
+    uint64_t crc = state;
     for (; size >= 6 * lane; data += 6 * lane, size -= 6 * lane) {
         __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)fold_factors));
         __m256i sums[3] = {_mm256_setzero_si256(), _mm256_setzero_si256(), _mm256_setzero_si256()};
@@ -156,7 +161,48 @@ FOLDING static uint32_t crc32c_folding(const uint8_t *data, size_t size) {
     }
     return finish_in_lanes(crc, data, size);
 }
+
+/* The stores bypass the cache, where they would first load each line and then push the input out. They drain to
+   memory while the multiplications run. `out` is aligned, and `size` is a positive number of lines. */
+FOLDING static uint32_t copy_lines(uint32_t state, uint8_t *out, const uint8_t *data, size_t size) {
+    __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)line_factors));
+    __m256i sums[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
+    for (size_t line = 0; line < size; line += CACHE_LINE) {
+        prefetch(data, PREFETCH_DISTANCE + line);
+        for (size_t j = 0; j < 2; j++) {
+            const uint8_t *next = data + line + 32 * j;
+            _mm256_stream_si256((__m256i *)(out + line) + j, _mm256_loadu_si256((const __m256i *)next));
+            sums[j] = fold(sums[j], factors, next);
+        }
+        if (!line) sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, state));
+    }
+    return finish_in_lanes(0, (const uint8_t *)sums, CACHE_LINE);
+}
 #endif
+
+void copy_long_run(Checksum *sum, uint8_t *out, Span run) {
+#ifdef __x86_64__
+    /* A default value lies outside the record. */
+    bool lies_ahead = (uintptr_t)sum->rest.at <= (uintptr_t)run.at && (uintptr_t)run.end <= (uintptr_t)sum->rest.end;
+    if (extend_crc32c == crc32c_folding && lies_ahead) {
+        size_t head = -(uintptr_t)out % CACHE_LINE, lines = (span_size(run) - head) / CACHE_LINE * CACHE_LINE;
+        memcpy(out, run.at, head);
+        out += head, run.at += head;
+        sum->state = crc32c_folding(sum->state, sum->rest.at, (size_t)(run.at - sum->rest.at));
+        sum->state = copy_lines(sum->state, out, run.at, lines);
+        out += lines, run.at += lines;
+        sum->rest.at = run.at;
+    }
+#endif
+    (void)sum;
+    memcpy(out, run.at, span_size(run));
+}
+
+void finish_long_runs(void) {
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+}
 
 const char *choose_crc32c(bool portable) {
 #ifdef HARDWARE_NAME
@@ -164,18 +210,18 @@ const char *choose_crc32c(bool portable) {
         fill_lane_tables();
 #ifdef __x86_64__
         if (has_wide_multiply()) {
-            fold_factors[0] = power_of_x(8 * FOLD_SIZE + 31);
-            fold_factors[1] = power_of_x(8 * FOLD_SIZE - 33);
-            crc32c = crc32c_folding;
+            fill_factors(fold_factors, FOLD_SIZE);
+            fill_factors(line_factors, CACHE_LINE);
+            extend_crc32c = crc32c_folding;
             return "vpclmulqdq";
         }
 #endif
-        crc32c = crc32c_hardware;
+        extend_crc32c = crc32c_hardware;
         return HARDWARE_NAME;
     }
 #endif
     (void)portable;
     fill_byte_tables();
-    crc32c = crc32c_portable;
+    extend_crc32c = crc32c_portable;
     return "portable";
 }

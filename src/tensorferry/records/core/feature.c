@@ -10,6 +10,15 @@ static Status append_varints(Vector *values, Span packed) {
     return DECODED;
 }
 
+static Status append_floats(Feature *feature, Span packed) {
+    Vector *values = &feature->values;
+    if (span_size(packed) < LONG_RUN || !feature->checksum) return append(values, packed.at, span_size(packed));
+    if (!reserve(values, span_size(packed))) return NO_MEMORY;
+    copy_long_run(feature->checksum, values->data + values->size, packed);
+    values->size += span_size(packed);
+    return DECODED;
+}
+
 static Status check_varints(Span packed) {
     uint64_t value;
     while (packed.at < packed.end) {
@@ -18,8 +27,9 @@ static Status check_varints(Span packed) {
     return DECODED;
 }
 
-/* An unpacked number has the same bytes as a packed run of one. Without `values`, the list is only checked. */
-static Status merge_list(Vector *values, Kind kind, Span list) {
+/* An unpacked number has the same bytes as a packed run of one. A list of an unwanted kind is only checked. */
+static Status merge_list(Feature *feature, Kind kind, Span list) {
+    Vector *values = feature->wanted == kind || feature->wanted == KIND_ANY ? &feature->values : NULL;
     Field field;
     Status status = DECODED;
     while (status == DECODED && list.at < list.end) {
@@ -29,7 +39,7 @@ static Status merge_list(Vector *values, Kind kind, Span list) {
             status = values ? append_varints(values, field.body) : check_varints(field.body);
         } else if (kind == KIND_FLOAT && (delimited || field.tag == TAG(1, WIRE_FIXED32))) {
             if (span_size(field.body) % 4) return MALFORMED;
-            if (values) status = append(values, field.body.at, span_size(field.body));
+            if (values) status = append_floats(feature, field.body);
         } else if (kind == KIND_BYTES && delimited && values) {
             status = append(values, &field.body, sizeof field.body);
         }
@@ -46,8 +56,7 @@ Status merge_feature(Feature *feature, Span message) {
         Kind kind = (Kind)(field.tag >> 3);
         if (kind != feature->found) clear_feature(feature);
         feature->found = kind;
-        bool keep = feature->wanted == kind || feature->wanted == KIND_ANY;
-        status = merge_list(keep ? &feature->values : NULL, kind, field.body);
+        status = merge_list(feature, kind, field.body);
     }
     return status;
 }

@@ -2,7 +2,7 @@
 #ifndef FERRY_FEATURE_H
 #define FERRY_FEATURE_H
 
-#include "wire.h"
+#include "crc32c.h"
 
 /* The first four are Feature's field numbers. A bytes value is stored as the Span of the record that holds it. */
 typedef enum { KIND_NONE, KIND_BYTES, KIND_FLOAT, KIND_INT64, KIND_ANY } Kind;
@@ -22,6 +22,7 @@ typedef struct {
     size_t start; /* where in `values` the present feature begins */
     Kind wanted;  /* values of other kinds are checked, and not kept */
     Kind found;
+    Checksum *checksum; /* that of the present record, if it is still to be checked */
 } Feature;
 
 INLINE size_t item_size(Kind kind) { return kind == KIND_FLOAT ? 4 : kind == KIND_INT64 ? 8 : sizeof(Span); }

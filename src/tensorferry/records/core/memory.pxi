@@ -14,6 +14,7 @@ cdef extern from "Python.h":
     char *bytes_content "PyBytes_AS_STRING"(PyObject *item) nogil
 
 cdef enum:
+    CACHE_LINE = 64
     SMALLEST_POOLED = 64 << 10
     MOST_IDLE = 64 << 20
     LARGEST_SEEN_BY_GLIBC = 31 << 20
@@ -49,7 +50,7 @@ cdef class Pool:
             loan.memory = spares.pop()
             self.idle_bytes -= rounded
         else:
-            loan.memory = new_array(rounded, cnp.NPY_UINT8)
+            loan.memory = aligned_bytes(rounded)
         loan.pool = self
         return view_of(loan, cnp.PyArray_DATA(loan.memory), size, cnp.NPY_UINT8)
 
@@ -120,6 +121,12 @@ cdef cnp.ndarray vector_array(Vector *vector, size_t count, int type_number):
 
 cdef cnp.ndarray new_array(cnp.npy_intp count, int type_number):
     return cnp.PyArray_SimpleNew(1, &count, type_number)
+
+
+cdef cnp.ndarray aligned_bytes(size_t size):
+    cdef cnp.ndarray memory = new_array(size + CACHE_LINE, cnp.NPY_UINT8)
+    cdef size_t start = <size_t>cnp.PyArray_DATA(memory) + CACHE_LINE - 1
+    return view_of(memory, <void *>(start - start % CACHE_LINE), size, cnp.NPY_UINT8)
 
 
 cdef cnp.ndarray view_of(object owner, void *data, cnp.npy_intp count, int type_number):

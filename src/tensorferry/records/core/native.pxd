@@ -28,6 +28,7 @@ cdef extern from "wire.h" nogil:
 cdef extern from "crc32c.h" nogil:
     const char *choose_crc32c(bint portable)
     uint32_t masked_crc32c(const uint8_t *data, size_t size)
+    void finish_long_runs()
 
 cdef extern from "varints.h" nogil:
     const char *choose_varints(bint portable)
@@ -87,4 +88,4 @@ cdef extern from "columns.h" nogil:
         Span unexpected
 
     void index_columns(Table *table)
-    Status add_row(Table *table, Span record, const uint8_t *readable)
+    Status add_row(Table *table, Span record, const uint8_t *readable, bint verified)
