@@ -22,8 +22,9 @@ LISTED = Path(__file__).with_name("onnx_node_cases.tsv")
 LISTED_VERSION = "1.24.0"
 FEWEST_MATCHES = 1950
 _RANDOM_OPS = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-# A result that misses the case's tolerance differs only by rounding if it is this close, relative to its largest value.
-_ROUNDING = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 2**-18}
+# A result that misses the case's tolerance differs only by rounding if it is within two units in the last place of
+# its largest value, or of 1 if that is larger: the logarithm of 1 + 1e-8 is 0 in float32.
+_ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6, "float32": 2**-22, "float64": 2**-51}
 
 
 class MismatchError(Exception):
@@ -80,14 +81,15 @@ def compare_values(actual, expected, case):
         if not np.array_equal(actual, expected):
             raise MismatchError("wrong", f"{np.sum(actual != expected)} of {expected.size} values differ")
         return
-    actual, expected = (x.astype(complex if "complex" in name else float) for x in (actual, expected))
+    with np.errstate(invalid="ignore"):
+        actual, expected = (x.astype(complex if "complex" in name else float) for x in (actual, expected))
     # onnx's own runner allows bfloat16 two units in the last place.
     rtol = max(case.rtol, 2**-6) if name == "bfloat16" else case.rtol
     differs = ~np.isclose(actual, expected, rtol, case.atol, equal_nan=True)
     if differs.any():
         error = np.abs(actual[differs] - expected[differs]).max()
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        verdict = "rounding" if error <= _ROUNDING.get(name, 0) * scale else "wrong"
+        verdict = "rounding" if error <= _ROUNDING.get(name, 0) * max(scale, 1) else "wrong"
         raise MismatchError(verdict, f"{name} values of up to {scale:.3g} differ by up to {error:.2g}")
 
 

@@ -3,12 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from tensorferry.emit.code import Code, Span, Writer, call
+from tensorferry.emit.code import Code, Span, Writer, call, keyword
 from tensorferry.emit.constructor import write_constructor
 from tensorferry.emit.expressions import Functions, import_statement
 from tensorferry.emit.forward import Forward
+from tensorferry.emit.literals import literal
 from tensorferry.emit.members import Members
-from tensorferry.graph.ir import STRING, DType, Program, Target
+from tensorferry.graph.ir import STRING, Port, Program, Target
+from tensorferry.runtime.fixed_batch import fixed_batch
 from tensorferry.runtime.module import ConvertedModule
 
 _DOCSTRING = '"""A PyTorch port, written by tensorferry and yours to edit. `load()` returns it with its weights."""'
@@ -48,8 +50,18 @@ def write_source(program: Program) -> Source:
     write_constructor(body, program, forward.arguments, members, functions)
     body.line()
     inputs = zip(forward.arguments, program.inputs, strict=True)
-    parameters = [Code("self"), *(Code(f"{name}: {_annotation(port.dtype)}") for name, port in inputs)]
-    results = " | ".join(sorted({_annotation(port.dtype) for port in program.outputs}))
+    parameters = [Code("self"), *(Code(f"{name}: {_annotation(port)}") for name, port in inputs)]
+    # Optional inputs at the end may be left out.
+    for position in range(len(program.inputs), 0, -1):
+        if "optional" not in program.inputs[position - 1].containers:
+            break
+        parameters[position] = Code(parameters[position], " = None")
+    kinds = {kind for port in program.outputs for kind in _annotation(port, is_result=True).split(" | ")}
+    results = " | ".join(sorted(kinds, key=lambda kind: (kind == "None", kind)))
+    if (fixed := program.fixed_batch) is not None:
+        body.line(
+            1, "@", call(functions.name(fixed_batch), [literal(fixed.size), keyword("node", literal(fixed.node))])
+        )
     body.line(1, call("def forward", parameters), f" -> dict[str, {results}]:")
     forward.write(body, 2, program.outputs)
     own = {name: (target, import_statement(target, name)) for target, name in functions.users_own.items()}
@@ -64,8 +76,11 @@ def write_source(program: Program) -> Source:
     )
 
 
-def _annotation(dtype: DType | None) -> str:
-    return "np.ndarray" if dtype == STRING else "Tensor"
+def _annotation(port: Port, is_result: bool = False) -> str:
+    text = "np.ndarray" if port.dtype == STRING or (is_result and port.narrow) else "Tensor"
+    for container in reversed(port.containers):
+        text = {"sequence": f"list[{text}]", "optional": f"{text} | None", "map": "dict"}[container]
+    return text
 
 
 def _head(body: str, own_imports: list[str]) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 
 from tensorferry.graph import targets
 from tensorferry.graph.inference import evaluate
-from tensorferry.graph.ir import INT, PYTHON, Node, Target, Value, is_literal, map_leaves, values_in
+from tensorferry.graph.ir import INT, PYTHON, Node, Shape, Target, Value, is_literal, map_leaves, values_in
 from tensorferry.runtime import reductions
 
 if TYPE_CHECKING:
@@ -64,6 +65,51 @@ def size_of(build: Builder, value: Value, dim: int) -> int | Value:
     return build.call_python(INT, targets.size, value, dim % value.rank if value.rank else dim)
 
 
+def traced_size(value: Value, dim: int, checked: Mapping[Value, Shape]) -> int | Value | None:
+    """A size that is certain although the shape is not, since an earlier call or a `checked` input fixes it."""
+    if not value.rank or not -value.rank <= dim < value.rank:
+        return None
+    # From the end, as broadcasting counts.
+    dim = dim % value.rank - value.rank
+    while value.sizes is None and value not in checked:
+        node = value.node
+        if node is None or value.rank is None or -dim > value.rank:
+            return None
+        if node.target is torch.reshape and isinstance(shape := node.args["shape"], tuple):
+            return shape[dim] if is_natural(shape[dim]) else None
+        if node.target is torch.permute and is_literal(order := node.args["dims"]):
+            value, dim = node.args["input"], order[dim] % len(order) - len(order)
+        elif node.target is torch.unsqueeze and isinstance(added := node.args["dim"], int):
+            added = added % value.rank - value.rank
+            if dim == added:
+                return 1
+            value, dim = node.args["input"], dim + (dim < added)
+        elif node.target is operator.matmul and dim == -1 and (node.args["b"].rank or 0) >= 2:
+            value = node.args["b"]
+        elif targets.traits(node.target).elementwise and (source := _broadcast_source(node, dim)) is not None:
+            value = source
+        else:
+            return None
+    return (checked[value] if value.sizes is None else value.sizes)[dim]
+
+
+def _broadcast_source(node: Node, dim: int) -> Value | None:
+    """The operand that alone decides the size of an axis, counted from the end."""
+    spanning = [x for x in node.inputs() if x.dtype not in (INT, PYTHON) and (x.rank is None or x.rank >= -dim)]
+    wide = [x for x in spanning if x.sizes is None or x.sizes[dim] != 1]
+    return next((x for x in wide if x.sizes is not None), wide[0] if len(wide) == 1 else None)
+
+
+def is_natural(item: Any, depth: int = 8) -> bool:
+    """Whether a number is certainly not negative: a size, or a sum, product or quotient of such."""
+    if not isinstance(item, Value):
+        return isinstance(item, int) and item >= 0
+    if item.dtype != INT or not depth:
+        return False
+    node = item.made_by(operator.add, operator.mul, operator.floordiv, operator.mod, targets.larger, targets.smaller)
+    return all(is_natural(part, depth - 1) for part in node.args.values()) if node else bool(item.made_by(targets.size))
+
+
 def compute(build: Builder, target: Target, *operands: Any) -> Any:
     by_zero = target in (operator.floordiv, operator.mod) and operands[1] == 0
     if is_literal(operands) and not by_zero:
@@ -80,6 +126,8 @@ def _identity(target: Target, a: Any, b: Any) -> Any:
         return b if a == neutral else a
     if (target is operator.sub and b == 0) or (target is operator.floordiv and b == 1):
         return a
+    if target in (operator.eq, operator.ne) and isinstance(b, int) and b < 0 and is_natural(a):
+        return target is operator.ne
     if target is operator.sub and a is b:
         return 0
     if target is operator.sub and isinstance(a, Value) and (total := a.made_by(operator.add)):
@@ -165,6 +213,8 @@ def _calculate(build: Builder, node: Node) -> Any:
         combine, start = _REDUCTIONS[target]
         total = functools.reduce(lambda a, b: compute(build, combine, a, b), first, start)
         return [total] if args.get("keepdim") else total
+    if target is torch.where and is_literal(first.ravel().tolist()) and all(items is not None for items in operands):
+        return _selected(first, operands[1], operands[2])
     if target is torch.clamp and len(args) == 2:
         target = targets.larger if "min" in args else targets.smaller
     elif target not in (*targets.ARITHMETIC, *targets.COMPARISONS, *_LOGIC, operator.neg):
@@ -173,6 +223,13 @@ def _calculate(build: Builder, node: Node) -> Any:
         return None
     try:
         return np.frompyfunc(functools.partial(compute, build, target), len(operands), 1)(*operands)
+    except ValueError:  # the shapes do not broadcast
+        return None
+
+
+def _selected(condition: np.ndarray, chosen: Any, other: Any) -> np.ndarray | None:
+    try:
+        return np.where(condition.astype(bool), chosen, other)
     except ValueError:  # the shapes do not broadcast
         return None
 

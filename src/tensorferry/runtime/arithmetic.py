@@ -106,3 +106,27 @@ def select_rows(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def check_numerics(x: Tensor, message: str) -> Tensor:
     check(x.isfinite().all(), f"{message}: the tensor holds NaN or infinity")
     return x
+
+
+def truncate_div_int(a: int, b: int) -> int:
+    """Division of Python integers towards zero."""
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+def mixed_power(x: Tensor, y: Tensor) -> Tensor:
+    """The result has the dtype of `x`, whatever that of `y` is."""
+    if x.is_floating_point() or y.is_floating_point():
+        return (x.double() ** y.double()).to(x.dtype)
+    return (x.long() ** y.long()).to(x.dtype)
+
+
+def shift_bits(x: Tensor, y: Tensor, left: bool) -> Tensor:
+    """A shift by a negative amount, or by all the bits, leaves only the sign of a right shift."""
+    value, amount = x.long(), y.long()
+    inside = (amount >= 0) & (amount < 8 * x.element_size())
+    amount = torch.where(inside, amount, 0)
+    if left:
+        return torch.where(inside, value << amount, 0).to(x.dtype)
+    if x.is_signed():
+        return (value >> torch.where(inside, amount, 63)).to(x.dtype)
+    return torch.where(inside, shift_uint64(value, amount, left=False).long(), 0).to(x.dtype)

@@ -55,3 +55,11 @@ def dropout(x: Tensor, p: float, dims: Sequence[int] = ()) -> Tensor:
 
 def active_rate(layer: nn.Dropout) -> float:
     return layer.p if layer.training else 0.0
+
+
+def dropout_with_mask(x: Tensor, p: float, training: bool) -> tuple[Tensor, Tensor]:
+    """Dropout that the model itself switches on, whatever mode the module is in."""
+    if not training or p == 0:
+        return x, torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand(x.shape, device=x.device) >= p
+    return x * kept / (1 - p), kept

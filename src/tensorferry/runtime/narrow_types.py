@@ -44,17 +44,20 @@ def round_to_power_of_two(x: Tensor, mode: str = "up", saturate: bool = True) ->
     return torch.where(is_nan, 255, code.clamp(0, 254)).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
-def wrap_to_narrow_integer(x: Tensor, name: str) -> Tensor:
-    """Keep the low bits, as a cast between integers does. `name` is "int4", "uint4", "int2" or "uint2"."""
+def to_narrow_integer(x: Tensor, name: str) -> Tensor:
+    """To int4, uint4, int2 or uint2. An integer keeps its low bits. A float is rounded, and 0 if out of range."""
     span = 1 << int(name[-1])
     lowest = 0 if name.startswith("u") else -span // 2
+    if x.is_floating_point():
+        x = x.round()
+        x = torch.where((x >= lowest) & (x < lowest + span), x, 0)
     return ((x.long() - lowest) % span + lowest).to(torch.int8 if lowest else torch.uint8)
 
 
 def check_narrow(x: Any, name: str, input_name: str) -> None:
     """Refuse an input that holds numbers which its narrow type lacks."""
     for tensor in [] if x is None else x if isinstance(x, list) else [x]:
-        fitted = round_to_small_float(tensor, name) if name in _SMALL_FLOATS else wrap_to_narrow_integer(tensor, name)
+        fitted = round_to_small_float(tensor, name) if name in _SMALL_FLOATS else to_narrow_integer(tensor, name)
         if not tensor.is_meta and (fitted != tensor).any():
             raise ValueError(f"input {input_name!r} holds numbers that do not fit {name}")
 

@@ -47,3 +47,25 @@ def updated_moments(x: Tensor, mean: Tensor, variance: Tensor, factor: float) ->
 def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     size = 2 * radius + 1
     return F.local_response_norm(x.float() if x.element_size() < 4 else x, size, alpha * size, beta, bias).to(x.dtype)
+
+
+def standardize(x: Tensor, start: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Layer norm over the axes from `start` on, with the mean and the reciprocal of the standard deviation."""
+    wide, dims = x.float() if x.element_size() < 4 else x, tuple(range(x.dim()))[start:]
+    mean = wide.mean(dims, keepdim=True)
+    scale = torch.rsqrt((wide - mean).square().mean(dims, keepdim=True) + eps)
+    return ((wide - mean) * scale).to(x.dtype), mean, scale
+
+
+def unit_rms(x: Tensor, start: int, eps: float) -> Tensor:
+    return F.rms_norm(x, list(x.shape[start:]), eps=eps)
+
+
+def unit_norm(x: Tensor, p: int, dim: int) -> Tensor:
+    """Zero stays zero. Unlike in `F.normalize`, tiny vectors reach length 1 too."""
+    norm = torch.linalg.vector_norm(x, p, dim, keepdim=True)
+    return x / torch.where(norm == 0, 1, norm)
+
+
+def normalize_instances(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return torch.group_norm(x, x.shape[1], weight, bias, eps)

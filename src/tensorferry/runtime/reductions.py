@@ -89,3 +89,19 @@ def _scan(run: Callable[[Tensor], Tensor], start: float, x: Tensor, dim: int, ex
         first = torch.full_like(result.narrow(dim, 0, 1), start)
         result = torch.cat([first, result], dim).narrow(dim, 0, x.shape[dim])
     return result.flip(dim) if reverse else result
+
+
+def all_axes_if_empty(x: Tensor, axes: Sequence[int] = ()) -> list[int]:
+    return list(axes or range(x.dim()))
+
+
+def reduce_logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
+    dims = axis_list(x, dim)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
+    return wide.logsumexp(dims, keepdim).to(x.dtype) if dims else x
+
+
+def last_extreme(x: Tensor, dim: int, keepdim: bool, largest: bool) -> Tensor:
+    """As `argmax` or `argmin`, but the last of equal elements."""
+    flipped = x.flip(dim)
+    return x.shape[dim] - 1 - (flipped.argmax(dim, keepdim) if largest else flipped.argmin(dim, keepdim))

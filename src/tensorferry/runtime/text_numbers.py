@@ -132,3 +132,11 @@ def _csv_fields(record: bytes, delimiter: bytes, quotes: bool, columns: Sequence
         fields.append(field)
         position = end + 1
     return [fields[column] for column in columns if column < len(fields)] if columns else fields
+
+
+def numbers_as_text(x: Tensor) -> np.ndarray:
+    """Floats get 8 significant digits, as in ONNX Runtime."""
+    numbers = x.flatten().tolist()
+    if not x.is_floating_point():
+        return string_array([b"%d" % number for number in numbers], x.shape)
+    return string_array([(b"%.8g" % n).replace(b"inf", b"INF").replace(b"nan", b"NaN") for n in numbers], x.shape)

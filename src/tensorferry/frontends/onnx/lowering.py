@@ -101,6 +101,13 @@ class Scope:
             value.constant = None
         return value
 
+    def note_fixed_batch(self, size: int) -> None:
+        """The current node has this batch size built in. The first such node is named if the model fails."""
+        conversion = self.conversion
+        is_free = any(shape and shape[0] is None for shape in conversion.checked_shapes.values())
+        if is_free and conversion.fixed_batch is None:
+            conversion.fixed_batch = FixedBatch(self._origin(self.node).node, size)
+
     def _find(self, build: Builder, name: str) -> Typed | None:
         if name in self.values:
             return self.values[name]
