@@ -1,4 +1,4 @@
-"""Reads and writes by indexes that may count from the end. A `reduce` is "sum", "prod", "amax" or "amin"."""
+"""Reads and writes by indexes that may count from the end. A `reduce` is one of `torch.scatter_reduce`'s."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,13 @@ def _coordinates_from_start(indices: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.stack(columns, -1) if columns else indices
 
 
+def _scatter_reduced(x: Tensor, dim: int, indices: Tensor, updates: Tensor, reduce: str) -> Tensor:
+    # The sum on the way to a mean could overflow a narrow type.
+    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.int64
+    dtype = wide if reduce == "mean" else x.dtype
+    return x.to(dtype).scatter_reduce(dim, indices, updates.to(dtype), reduce).to(x.dtype)
+
+
 def gather_elements(x: Tensor, indices: Tensor, dim: int = 0) -> Tensor:
     return x.gather(dim, _from_start(indices, x.shape[dim]))
 
@@ -31,7 +38,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, 
     if updates.shape != indices.shape:
         raise ValueError(f"updates of shape {tuple(updates.shape)} do not fit indexes of shape {tuple(indices.shape)}")
     indices = _from_start(indices, x.shape[dim])
-    return x.scatter(dim, indices, updates) if reduce is None else x.scatter_reduce(dim, indices, updates, reduce)
+    return x.scatter(dim, indices, updates) if reduce is None else _scatter_reduced(x, dim, indices, updates, reduce)
 
 
 def gather_slices(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
@@ -56,7 +63,7 @@ def scatter_slices(x: Tensor, indices: Tensor, updates: Tensor, reduce: str | No
     updates = updates.reshape(rows.shape[0], table.shape[1])
     if reduce is None:
         return overwrite_rows(table, rows, updates).reshape(x.shape)
-    return table.scatter_reduce(0, rows[:, None].expand_as(updates), updates, reduce).reshape(x.shape)
+    return _scatter_reduced(table, 0, rows[:, None].expand_as(updates), updates, reduce).reshape(x.shape)
 
 
 def write_cache(

@@ -10,6 +10,16 @@ def l2_loss(x: Tensor) -> Tensor:
     return (x.square() / 2).sum()
 
 
+def precise_log_softmax(x: Tensor, dim: int) -> Tensor:
+    """Keeps the small logarithm of a probability near 1, which torch's rounds to 0."""
+    if x.shape[dim] == 0:
+        return x
+    wide = x.float() if x.element_size() < 4 else x
+    largest, place = wide.max(dim, keepdim=True)
+    shifted = wide - largest
+    return (shifted - shifted.exp().scatter(dim, place, 0).sum(dim, keepdim=True).log1p()).to(x.dtype)
+
+
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     logits = logits + torch.zeros_like(labels)  # either may broadcast
     labels = labels.expand_as(logits)

@@ -125,6 +125,5 @@ def _filtered(
     if exclude_outside or stretch != 1:
         total = weights.sum(0)
         weights = weights / torch.where(total == 0, 1, total)
-    shape = (-1, *[1] * (x.dim() - dim - 1))
-    terms = (pixels_at(x, dim, at) * weight.reshape(shape) for at, weight in zip(taps, weights, strict=True))
-    return sum(terms, x.new_zeros(()))
+    read = torch.unflatten(pixels_at(x, dim, taps.flatten()), dim, taps.shape)
+    return (read * weights.reshape(*taps.shape, *[1] * (x.dim() - dim - 1))).sum(dim)

@@ -116,7 +116,7 @@ def _call(build: Builder, layer: Layer, node: Node) -> list[Value]:
     if "lengths" in node.args:
         results = build.call_many(len(node.outputs), run_packed, layer, x, node.args["lengths"], *state)
     else:
-        results = build.call_many(2, layer, x, *state)
+        results = [*build.call_many(2, layer, x, *state)]
         if layer.kind is nn.LSTM:
             results[1].dtype = PYTHON
             results[1:] = [build.call(targets.index, results[1], position) for position in (0, 1)]

@@ -96,7 +96,8 @@ def regress(op: OnnxOp) -> Value:
     return op.call(F.linear, rows, weight, **given(bias=bias))
 
 
-@lowering("ai.onnx.ml.TreeEnsemble:5", REAL, Ignore("nodes_hitrates"))
+# ONNX Runtime numbers the transforms differently from the schema.
+@lowering("ai.onnx.ml.TreeEnsemble:5", REAL, Require("post_transform", 0), Ignore("nodes_hitrates"))
 def tree_ensemble(op: OnnxOp) -> Value:
     tests = op.attr("nodes_modes").tolist()
     passes_nan = op.attr("nodes_missing_value_tracks_true", None) or [0] * len(tests)
@@ -113,11 +114,7 @@ def tree_ensemble(op: OnnxOp) -> Value:
     targets = stored(op, "leaf_targets", torch.tensor(op.attr("leaf_targetids")))
     weights = stored(op, "leaf_weights", op.attr("leaf_weights"))
     reduce = Choice("aggregate_function", {0: "mean", 1: "sum", 2: "amin", 3: "amax"}).resolve(op)
-    scores = op.call(trees.combine_leaves, leaves, targets, weights, op.attr("n_targets"), reduce)
-    transform = Choice("post_transform", {0: None, 1: "softmax", 2: "logistic"}).resolve(op)
-    if transform is None:
-        return scores
-    return op.call(torch.softmax, scores, 1) if transform == "softmax" else op.call(torch.sigmoid, scores)
+    return op.call(trees.combine_leaves, leaves, targets, weights, op.attr("n_targets"), reduce)
 
 
 def _children(op: OnnxOp, side: str) -> list[int]:

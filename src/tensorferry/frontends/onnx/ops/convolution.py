@@ -73,13 +73,18 @@ def convolve_transposed(op: OnnxOp) -> Value:
 
 
 def _same_cuts(op: OnnxOp, window: Window, kernel: tuple[Any, ...], added: tuple[int, ...]) -> Pairs:
-    """What to cut from each end, for a result of `stride` times the input's size. A negative cut adds."""
+    """What to cut from each end, for a result of `stride` times the input's size."""
     if not all(isinstance(width, int) for width in kernel):
         raise op.refuse("auto_pad needs a kernel of known size. Give the node a kernel_shape")
     cuts = []
     for width, step, gap, amount in zip(kernel, window.stride, window.dilation, added, strict=True):
         total = amount + (width - 1) * gap + 1 - step
-        before = max(total // 2 if window.padding == "same" else total - total // 2, 0)
+        if total < 0:
+            raise op.refuse(
+                "with auto_pad and a stride beyond the kernel, onnx's reference and ONNX Runtime give different "
+                "results. Give the node pads and output_padding instead"
+            )
+        before = total // 2 if window.padding == "same" else total - total // 2
         cuts.append((before, total - before))
     return tuple(cuts)
 

@@ -9,17 +9,20 @@ from tensorferry.frontends.onnx.ops.windows import given, in_float32
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast
 from tensorferry.rules import Choice
+from tensorferry.runtime.losses import precise_log_softmax
 
 _REDUCTION = Choice("reduction", none="none", sum="sum", mean="mean")
 
 
 @lowering("NegativeLogLikelihoodLoss:12,13,22 SoftmaxCrossEntropyLoss:12,13")
-def class_loss(op: OnnxOp) -> list[Value | None]:
-    target = F.cross_entropy if op.type == "SoftmaxCrossEntropyLoss" else F.nll_loss
+def class_loss(op: OnnxOp) -> list[Value]:
     labels, weight = op.call(cast, op.input(1), torch.int64), op.input(2)
+
+    def logarithms(x: Value) -> Value:
+        return op.call(precise_log_softmax, x, 1) if op.type == "SoftmaxCrossEntropyLoss" else x
 
     def loss(x: Value) -> Value:
         options = given(weight=weight and op.call(cast, weight, x.dtype), ignore_index=op.attr("ignore_index", None))
-        return op.call(target, x, labels, reduction=_REDUCTION.resolve(op), **options)
+        return op.call(F.nll_loss, logarithms(x), labels, reduction=_REDUCTION.resolve(op), **options)
 
-    return [in_float32(op, op.input(0), loss), op.call(torch.log_softmax, op.input(0), 1) if op.wants(1) else None]
+    return [in_float32(op, op.input(0), result) for result in (loss, logarithms)]

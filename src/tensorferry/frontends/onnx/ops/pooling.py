@@ -45,9 +45,23 @@ def max_pool(op: OnnxOp) -> Value | list[Value]:
 @lowering("AveragePool:7,10,11,19,22", REAL)
 def average_pool(op: OnnxOp) -> Value:
     counts_padding = bool(op.attr("count_include_pad"))
+    # Without dilation, torch settles this: the part of a window that lies past the padding does not count.
+    if counts_padding and op.attr("ceil_mode", 0) and max(op.attr("dilations", None) or [1]) > 1 and _may_overhang(op):
+        raise op.refuse(
+            "with dilations, ceil_mode and count_include_pad together, onnx's reference and ONNX Runtime average a "
+            "last window differently. Pad the input with a Pad node, and turn ceil_mode off"
+        )
     shared = None if counts_padding else pooling.avg_pool
     own = (F.avg_pool1d, F.avg_pool2d)
     return _pooled(op, shared, own, window_pools.window_mean, count_include_pad=counts_padding)
+
+
+def _may_overhang(op: OnnxOp) -> bool:
+    sizes, (kernel, window) = op.input(0).sizes, _kernel_and_window(op)
+    if isinstance(window.padding, str) or sizes is None:
+        return not isinstance(window.padding, str) and set(window.stride) != {1}
+    axes = zip(sizes[2:], kernel, *window, strict=True)
+    return any((size + sum(pair) - (width - 1) * gap - 1) % step for size, width, step, gap, pair in axes)
 
 
 @lowering("LpPool:2,11,18,22", REAL)

@@ -11,7 +11,7 @@ from tensorferry.rules import Attr, Choice, Input
 from tensorferry.runtime import element_indexing as elements
 from tensorferry.runtime.rearranging import reverse_sequences
 
-_REDUCTION = Choice("reduction", none=None, add="sum", mul="prod", max="amax", min="amin")
+_REDUCTION = Choice("reduction", none=None, add="sum", mul="prod", max="amax", min="amin", mean="mean")
 _WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
 
 declare(elements.compress, infers=False)
@@ -50,7 +50,8 @@ register(
 def scatter(op: OnnxOp) -> Value:
     reduce = _REDUCTION.resolve(op) if "reduction" in op.attributes else None
     # The stand-ins for these types do not add up, or do not compare, as the values do.
-    if reduce and (op.element(0) == STRING or (op.element(0) in _WIDE_UNSIGNED and reduce in ("amax", "amin"))):
+    allowed = {STRING: (), "bool": ("sum", "prod", "amax", "amin"), **dict.fromkeys(_WIDE_UNSIGNED, ("sum", "prod"))}
+    if reduce and reduce not in allowed.get(op.element(0) or "", (reduce,)):
         raise op.refuse(f"reduction {op.attr('reduction')!r} is not supported for {op.element(0)}")
     if op.type == "ScatterND":
         return op.call(elements.scatter_slices, *op.inputs, reduce)

@@ -73,7 +73,9 @@ def count_ngrams(op: OnnxOp) -> Value:
         counts = op.call(torch.clamp, counts, max=1)
     if mode == "TF" or not weights:
         return counts
-    # Exporters list the weights by column, and ONNX Runtime reads them so. The schema's text has them by n-gram.
-    if len(weights) < width:
-        raise op.refuse(f"it has {len(weights)} weights for {width} columns")
-    return op.call(operator.mul, counts, stored(op, "weights", torch.tensor(weights[:width])))
+    if len(weights) != len(columns) or len(set(zip(columns.tolist(), weights, strict=True))) > len(
+        set(columns.tolist())
+    ):
+        raise op.refuse("it needs a weight for each n-gram, and the same one for n-grams that share a column")
+    by_column = torch.zeros(width).index_put((columns,), torch.tensor(weights))
+    return op.call(operator.mul, counts, stored(op, "weights", by_column))
