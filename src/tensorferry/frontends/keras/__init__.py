@@ -1,0 +1,1 @@
+"""The front end for the HDF5 files of Keras 2."""

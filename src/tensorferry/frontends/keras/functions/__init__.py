@@ -1,0 +1,30 @@
+"""TensorFlow's Python functions, as a TFOpLambda layer names and calls them, in terms of TensorFlow's ops.
+
+Each takes a `TensorFlow`, and then the arguments of the function under their own names.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def function(symbols: str) -> Callable[[_Function], _Function]:
+    """`symbols` are canonical names without their `tf.`, with spaces between."""
+
+    def add(implementation: _Function) -> _Function:
+        _FUNCTIONS.update(dict.fromkeys(symbols.split(), implementation))
+        return implementation
+
+    return add
+
+
+@cache
+def all_functions() -> dict[str, Callable[..., Any]]:
+    for family in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{family.name}")
+    return _FUNCTIONS

@@ -1,0 +1,91 @@
+"""Describe a model as plain data, whether or not it converts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorferry.errors import TensorferryError
+from tensorferry.formats.keras_files import KerasFile, SavedWeight, read_keras_file
+from tensorferry.frontends.inspection import empty_report
+from tensorferry.frontends.keras.calls import Calls, Output
+from tensorferry.frontends.keras.interface import Interface, choose_interface
+from tensorferry.frontends.keras.lowering import weight_name
+from tensorferry.frontends.keras.reader import KIND, gaps_in, model_input, naming_file, open_model, read_program
+from tensorferry.frontends.keras.saved_weights import is_trained
+from tensorferry.frontends.keras.specs import LayerSpec, leaves
+from tensorferry.graph.ir import Port
+from tensorferry.graph.trainable import TrainableChoice
+from tensorferry.rules.op import dtype_text
+
+
+def describe_model(path: Path, *, inputs: list[str] | None, outputs: list[str] | None) -> dict[str, Any]:
+    """Variables, ops and nodes are those that the chosen outputs need. `refusal` is what `load` would say."""
+    file = read_keras_file(path)
+    report = empty_report(path, KIND if file.config else "Keras HDF5 weights")
+    try:
+        with naming_file(path):
+            model = open_model(file)
+    except TensorferryError as error:
+        report["variables"] = [_variable(file, weight, None) for layer in file.layers for weight in layer.weights]
+        return report | {"refusal": str(error)}
+    with naming_file(path):
+        interface = choose_interface(model, inputs, outputs)
+    report |= _describe_calls(file, interface)
+    try:
+        program = read_program(path, inputs=inputs, outputs=outputs, choice=TrainableChoice())
+        ports = program.inputs, program.outputs
+    except TensorferryError as error:
+        report["refusal"] = str(error)
+        ports = _declared_ports(model, interface.inputs), _declared_ports(model, interface.outputs)
+    report["inputs"], report["outputs"] = map(_boundary, ports)
+    return report
+
+
+def _describe_calls(file: KerasFile, interface: Interface) -> dict[str, Any]:
+    calls = interface.calls
+    trains: dict[SavedWeight, bool] = {}
+    for call in calls:
+        trains.update(_weights_inside(call.layer, call.trainable))
+    missing: dict[str, list[str]] = {}
+    for call in calls:
+        if gaps_in(file, [call]):
+            missing.setdefault(call.layer.type, []).append(call.name)
+    return {
+        "variables": [_variable(file, weight, trainable) for weight, trainable in trains.items()],
+        "ops": dict(sorted(Counter(call.layer.type for call in calls).items())),
+        "unsupported_ops": dict(sorted(missing.items())),
+        "nodes": [{"name": c.name, "op": c.layer.type, "inputs": list(map(str, c.operands()))} for c in calls],
+    }
+
+
+def _weights_inside(layer: LayerSpec, trainable: bool) -> dict[SavedWeight, bool]:
+    found = {weight: trainable and is_trained(role) for role, weight in layer.weights.items()}
+    for part in layer.parts.values():
+        found |= _weights_inside(part, trainable and part.trainable)
+    return found
+
+
+def _variable(file: KerasFile, weight: SavedWeight, trainable: bool | None) -> dict[str, Any]:
+    return {"name": weight_name(file, weight), "dtype": weight.dtype, "shape": weight.shape, "trainable": trainable}
+
+
+def _declared_ports(model: Calls, named: dict[str, Output]) -> list[Port]:
+    """Without a conversion, only the model's own inputs have a known dtype and shape."""
+    ports = []
+    for name, output in named.items():
+        port = Port(name, str(output), None, None)
+        if output in leaves(model.inputs):
+            with suppress(TensorferryError):  # The report's refusal gives the cause.
+                value = model_input(model, output)
+                port = Port(name, str(output), value.dtype, value.shape)
+        ports.append(port)
+    return ports
+
+
+def _boundary(ports: Sequence[Port]) -> list[dict[str, Any]]:
+    return [
+        {"name": port.name, "tensor": port.tensor, "dtype": port.dtype and dtype_text(port.dtype), "shape": port.shape}
+        for port in ports
+    ]

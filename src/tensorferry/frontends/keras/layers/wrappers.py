@@ -1,0 +1,88 @@
+"""Layers that run another layer."""
+
+import operator
+
+import torch
+
+from tensorferry.frontends.keras.layer_op import LayerOp, Masked
+from tensorferry.frontends.keras.layers import lowering
+from tensorferry.frontends.keras.layers.core import ANYTHING
+from tensorferry.frontends.keras.layers.recurrent import given_state
+from tensorferry.graph.inference import assume
+from tensorferry.graph.ir import Value
+from tensorferry.rules import Ignore, Require
+
+
+@lowering("TimeDistributed", ANYTHING, Ignore("layer"))
+def distribute_over_time(op: LayerOp) -> list[Value]:
+    inner, scope = op.layer_call.layer.parts["layer"], op.layer_call.scope
+    if any(layer.config.get("stateful") for layer in inner.walk()):
+        raise op.refuse("a stateful layer inside it is not supported")
+    tensors = [Masked(x, mask) for x, mask in zip(op.inputs, op.masks, strict=True)]
+    if inner.kind == "Dense" and inner.user_key is None:
+        results: list[Masked] = op.context.apply_inner(op, inner, tensors, scope)
+    else:
+        merged = [Masked(_merged(op, x), mask and _merged(op, mask)) for x, mask in tensors]
+        results = op.context.apply_inner(op, inner, merged, scope)
+        results = [Masked(_split(op, x), mask and _split(op, mask)) for x, mask in results]
+    outer = op.mask
+    while outer is not None and op.rank(outer) > 2:
+        outer = op.ranked(op.call(torch.any, outer, -1), op.rank(outer) - 1)
+    op.output_masks = [mask or outer for _, mask in results]
+    return [x for x, _ in results]
+
+
+def _merged(op: LayerOp, x: Value) -> Value:
+    return assume(op.call(torch.flatten, x, 0, 1), x.dtype, x.shape and (None, *x.shape[2:]))
+
+
+def _split(op: LayerOp, x: Value) -> Value:
+    first = op.inputs[0]
+    result = op.call(torch.unflatten, x, 0, (op.build.size(first, 0), op.build.size(first, 1)))
+    return assume(result, x.dtype, x.shape and (*(first.shape or (None, None))[:2], *x.shape[1:]))
+
+
+@lowering(
+    "Bidirectional", Ignore("layer", "backward_layer"), Require("merge_mode", "concat", "sum", "ave", "mul", None)
+)
+def run_both_ways(op: LayerOp) -> list[Value]:
+    parts, state = op.layer_call.layer.parts, given_state(op)
+    config = parts["forward"].config
+    returns_all, half = config["return_sequences"], len(state) // 2
+    is_standalone = op.context.is_written_before(2, 4) and not op.context.file.keras_version.endswith("-tf")
+    if returns_all and op.mask is not None and is_standalone:
+        op.note("As in tf_keras, masked steps give zeros; the Keras that wrote the file repeated an output in")
+    results = []
+    for part, own in ((parts["forward"], state[:half]), (parts["backward"], state[half:])):
+        tensors = [Masked(op.inputs[0], op.mask), *map(Masked, own)]
+        scope = (*op.layer_call.scope, part.name)
+        options = {} if part.user_key else {"zero_output_for_mask": returns_all}
+        results.append([x for x, _ in op.context.apply_inner(op, part, tensors, scope, **options)])
+    (forward, *forward_state), (backward, *backward_state) = results
+    if returns_all:
+        backward = op.ranked(op.call(torch.flip, backward, (0 if config.get("time_major") else 1,)), backward.rank)
+    merged = _combined(op, forward, backward)
+    op.output_masks = [op.mask if returns_all else None] * len(merged)
+    return [*merged, *forward_state, *backward_state]
+
+
+def _combined(op: LayerOp, forward: Value, backward: Value) -> list[Value]:
+    mode = op.attr("merge_mode")
+    if mode is None:
+        return [forward, backward]
+    if mode == "concat":
+        return [op.ranked(op.call(torch.cat, [forward, backward], -1), forward.rank)]
+    merged = op.call(operator.mul if mode == "mul" else operator.add, forward, backward)
+    return [op.call(operator.truediv, merged, 2) if mode == "ave" else merged]
+
+
+@lowering("SpectralNormalization", Ignore("layer", "power_iterations", "vector_u"))
+def normalize_spectrally(op: LayerOp) -> list[Value]:
+    """Keras rescales the kernel itself at each training step, so the saved one is ready for inference."""
+    if op.layer_call.training:
+        raise op.refuse("it is called with training=True, which changes its kernel on every call")
+    op.note("train() does not rescale the kernels of")
+    inner = op.layer_call.layer.parts["layer"]
+    results: list[Masked] = op.context.apply_inner(op, inner, [Masked(op.x, op.mask)], op.layer_call.scope)
+    op.output_masks = [mask for _, mask in results]
+    return [x for x, _ in results]

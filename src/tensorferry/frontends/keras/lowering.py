@@ -1,0 +1,210 @@
+"""Apply the rules to scheduled calls, and carry masks from layer to layer."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tensorferry.errors import TensorferryError
+from tensorferry.formats.keras_files import KerasFile, SavedWeight
+from tensorferry.frontends.keras.calls import Call, Calls, Output, inner_call, schedule
+from tensorferry.frontends.keras.dtypes import is_float, policy_of
+from tensorferry.frontends.keras.layer_op import LayerOp, Masked
+from tensorferry.frontends.keras.layers import built_in_rules
+from tensorferry.frontends.keras.saved_weights import is_trained
+from tensorferry.frontends.keras.specs import LayerSpec, leaves
+from tensorferry.frontends.keras.user_rules import COMMON_KEY, apply_user_rule, settings_of
+from tensorferry.graph.builder import Builder, label
+from tensorferry.graph.inference import assume
+from tensorferry.graph.ir import DType, Layer, Origin, Source, Value, Weight, map_leaves
+from tensorferry.graph.trainable import TrainableChoice
+from tensorferry.rules.arguments import HALVES
+
+# These take their inputs as they come. Every other layer casts floats to the dtype that it computes in.
+_WITHOUT_AUTOCAST = re.compile(
+    r"(TF|Slicing)OpLambda|TensorFlowOpLayer|InputLayer|Embedding|TimeDistributed|Discretization"
+)
+_MOST_NAMES = 8
+
+
+class Lowering:
+    """Rules reach this as `op.context`."""
+
+    def __init__(self, file: KerasFile, build: Builder, choice: TrainableChoice) -> None:
+        self.file, self.build, self._choice = file, build, choice
+        self.modules: dict[Any, Layer] = {}
+        self._variables: dict[SavedWeight, Value] = {}
+        self.layers_so_far: dict[LayerSpec, bool | None] = {}  # each with its first call's training mode
+        self._remarks: dict[str, dict[str, None]] = {}
+
+    def lower(self, calls: Sequence[Call], values: dict[Output, Masked], *, labels: bool = True) -> None:
+        """Add the calls to the graph. `values` holds the fed outputs, and receives the others."""
+        for call in calls:
+            results = self.apply(call, *map_leaves((call.first, call.options), partial(self.find, values)))
+            for index, result in enumerate(results):
+                output = Output(call, index)
+                if values.setdefault(output, result) is result and labels:
+                    label(result.value, [Source(str(output))])
+
+    def find(self, values: dict[Output, Masked], item: Any) -> Any:
+        """What an output holds. `Masked` is a tuple, so it travels through nested arguments in a `_Found`."""
+        if not isinstance(item, Output):
+            return item
+        output = item.resolved()
+        if output not in values:
+            raise TensorferryError(f"there is no {str(output)!r}: that layer has fewer outputs.")
+        return _Found(values[output])
+
+    def apply_inner(
+        self, op: LayerOp, layer: LayerSpec, tensors: Sequence[Masked], scope: tuple[str, ...], **options: Any
+    ) -> list[Masked]:
+        """Apply a layer or model that `op` wraps."""
+        call, around = inner_call(op.layer_call, layer, scope), self.build.origins
+        if layer.wiring is None:
+            results = self.apply(call, [_Found(tensor) for tensor in tensors], options)
+        else:
+            values = {Output(op.layer_call, index): tensor for index, tensor in enumerate(tensors)}
+            call.first = list(values)
+            wanted = [output.resolved() for output in leaves(Calls(call).outputs)]
+            self.lower(schedule(wanted, values), values, labels=False)
+            results = [self.find(values, output).tensor for output in wanted]
+        self.build.origins = around
+        return results
+
+    def apply(self, call: Call, first: Any, options: dict[str, Any]) -> list[Masked]:
+        layer = call.layer
+        self.build.origins = (Origin(call.name, layer.type, call.scope),)
+        op = self._view(call, first, options)
+        try:
+            if layer.user_key is not None:
+                results = apply_user_rule(op)
+            else:
+                rule = built_in_rules().get(layer.type)
+                if rule is None:
+                    raise op.refuse("it cannot be called on its own")
+                results = rule.apply(op)
+                for result in results:
+                    assume(result, op.dtype)
+        except TensorferryError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise op.refuse(f"its inputs or settings are not valid ({type(error).__name__}: {error})") from error
+        if op.unread_weights:
+            raise op.refuse(
+                f"no rule reads weight {', '.join(map(repr, sorted(op.unread_weights)))}, so the result could be "
+                "wrong. Register a rule that takes it with Input, or that passes it over with Ignore"
+            )
+        self._note_training(op)
+        masks = [*op.output_masks, *[None] * len(results)]
+        return [Masked(value, mask) for value, mask in zip(results, masks, strict=False)]
+
+    def _view(self, call: Call, first: Any, options: dict[str, Any]) -> LayerOp:
+        layer = call.layer
+        tensors = [item.tensor for item in leaves(first) if isinstance(item, _Found)]
+        arguments = map_leaves(options, _plain)
+        masks = [tensor.mask for tensor in tensors]
+        if "mask" in arguments and layer.type == layer.kind:
+            masks = [*leaves(arguments.pop("mask")), *[None] * len(tensors)][: len(tensors)]
+        attributes = settings_of(layer) | arguments
+        op = LayerOp(
+            layer.type,
+            call.name,
+            self.build,
+            [tensor.value for tensor in tensors],
+            {},
+            attributes,
+            [None],
+            {key for key in attributes if not COMMON_KEY.fullmatch(key)},
+            self,
+            layer_call=call,
+            dtype=None,
+            masks=masks,
+            first=map_leaves(first, _plain),
+            arguments=arguments,
+            argument_masks={key: item.tensor.mask for key, item in options.items() if isinstance(item, _Found)},
+            unread_weights=set(layer.weights),
+        )
+        declared = policy_of(layer.config).compute
+        floats = (value.dtype for value in op.inputs if value.is_float)
+        op.dtype = declared if is_float(declared) else next(floats, torch.float32)
+        if not _WITHOUT_AUTOCAST.fullmatch(layer.kind) and is_float(declared):
+            op.inputs = [op.cast(value) if value.is_float else value for value in op.inputs]
+        return op
+
+    def variable(self, op: LayerOp, role: str) -> Value:
+        saved = op.layer_call.layer.weights[role]
+        if saved not in self._variables:
+            dtype = _variable_dtype(op, saved)
+            name = weight_name(self.file, saved)
+            default = op.layer_call.trainable and is_trained(role)
+            weight = Weight(
+                name,
+                (*op.layer_call.scope, *_role_path(op, role)),
+                lambda: torch.from_numpy(saved.read()).to(dtype),
+                is_variable=True,
+                trainable=dtype.is_floating_point and bool(self._choice.decide(name, default)),
+            )
+            self._variables[saved] = Value(dtype, saved.shape, exact=True, weight=weight)
+        return self._variables[saved]
+
+    def is_written_before(self, *version: int) -> bool:
+        return written_before(self.file, *version)
+
+    def note(self, remark: str, call: Call) -> None:
+        self._remarks.setdefault(remark, {})["/".join(call.scope)] = None
+
+    def notes(self) -> list[str]:
+        lines = []
+        for remark, layers in self._remarks.items():
+            more = f" and {len(layers) - _MOST_NAMES} more" * (len(layers) > _MOST_NAMES)
+            lines.append(f"{remark}: {', '.join(list(layers)[:_MOST_NAMES])}{more}.")
+        return lines
+
+    def _note_training(self, op: LayerOp) -> None:
+        call, config = op.layer_call, op.layer_call.layer.config
+        if any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint"))):
+            op.note("Regularizers and weight constraints are not carried over from")
+        has_modes = "momentum" in config or any(config.get(key) for key in ("dropout", "recurrent_dropout", "stddev"))
+        if self.layers_so_far.setdefault(call.layer, call.training) != call.training and (
+            has_modes or config.get("rate")
+        ):
+            op.note("These are called with different `training` arguments, and may follow one of them in all calls")
+
+
+class _Found:
+    def __init__(self, tensor: Masked) -> None:
+        self.tensor = tensor
+
+
+def _plain(item: Any) -> Any:
+    return item.tensor.value if isinstance(item, _Found) else item
+
+
+def written_before(file: KerasFile, *version: int) -> bool:
+    return tuple(int(number) for number in re.findall(r"\d+", file.keras_version or "2")[:3]) < version
+
+
+def weight_name(file: KerasFile, saved: SavedWeight) -> str:
+    """The name that `tensorferry weights` lists."""
+    return re.sub(r":\d+$", "", saved.name)
+
+
+def _variable_dtype(op: LayerOp, saved: SavedWeight) -> torch.dtype:
+    """Keras casts what it loads, so a file whose weights were shrunk to float16 still runs in float32."""
+    dtype: DType | None = getattr(torch, saved.dtype)
+    if is_float(dtype):
+        declared = policy_of(op.layer_call.layer.config).variable
+        dtype = declared if is_float(declared) else op.dtype
+    if dtype in HALVES and "BatchNormalization" in op.type:
+        dtype = torch.float32
+    assert isinstance(dtype, torch.dtype)
+    return dtype
+
+
+def _role_path(op: LayerOp, role: str) -> list[str]:
+    """A separable convolution becomes two layers."""
+    if op.type.startswith("SeparableConv") and op.layer_call.layer.user_key is None:
+        return ["pointwise", role] if role == "bias" else role.split("_")
+    return role.split("/")

@@ -1,0 +1,147 @@
+"""From a Keras 2 HDF5 file to a program.
+
+A call of a layer is named `LAYER`, `LAYER@1`, `LAYER@2` and so on, in the order of the layer's `inbound_nodes` in the
+config of the model that holds it. A call inside a nested model has that model's call in front: `encoder@1/dense`.
+`Origin.node` is this name. `Source.tensor` and `Port.tensor` add the position in the call's flattened outputs:
+`encoder@1/lstm:2`. Layer names may hold slashes themselves, so match a name against the model's layers rather than
+splitting it. Nested models and what is inside a wrapper have no sources of their own: the former return those of their
+layers, and the latter count as the wrapper. The input that a Sequential's first layer implies is `LAYER_input`. The
+mask of a tensor that is fed in mid-model is the port `LAYER:0:mask`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
+from tensorferry.formats.keras_files import KerasFile, read_keras_file
+from tensorferry.frontends.keras.calls import Call, Calls, Output, schedule
+from tensorferry.frontends.keras.dtypes import is_float, policy_of
+from tensorferry.frontends.keras.interface import Interface, choose_interface
+from tensorferry.frontends.keras.layer_op import Masked
+from tensorferry.frontends.keras.layers.core import declared_input
+from tensorferry.frontends.keras.lowering import Lowering, written_before
+from tensorferry.frontends.keras.saved_weights import assign_weights
+from tensorferry.frontends.keras.specs import leaves, parse_model
+from tensorferry.frontends.keras.user_rules import Gap, find_gaps, mark_user_layers, refusal
+from tensorferry.graph.builder import Builder
+from tensorferry.graph.ir import Graph, Port, Program, Shape, Source, Value
+from tensorferry.graph.rewrite import prune
+from tensorferry.graph.trainable import TrainableChoice
+
+KIND = "Keras HDF5 model"
+_OP_LAYERS = ("TFOpLambda", "TensorFlowOpLayer")
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """Put the file in front of errors that name only a layer."""
+    try:
+        yield
+    except TensorferryError as error:
+        if str(error).startswith(str(path)):
+            raise
+        raise type(error)(f"{path}: {error}") from error
+
+
+def read_program(
+    path: Path, *, inputs: list[str] | None, outputs: list[str] | None, choice: TrainableChoice
+) -> Program:
+    file = read_keras_file(path)
+    with naming_file(path):
+        model = open_model(file)
+        interface = choose_interface(model, inputs, outputs)
+        if gaps := gaps_in(file, interface.calls):
+            counts = {call.layer: sum(isinstance(x, Output) for x in leaves(call.first)) for call in interface.calls}
+            arguments = {call.layer: [key for key in call.options if key != "mask"] for call in interface.calls}
+            raise refusal(gaps, counts, arguments)
+        program = _lower(file, model, interface, choice)
+        choice.refuse_unused_patterns()
+    return program
+
+
+def open_model(file: KerasFile) -> Calls:
+    if file.config is None:
+        raise FormatError(
+            "it holds weights alone, without the model's layers. Save the whole model with model.save, or fill a "
+            "PyTorch module of your own with `tensorferry.load_weights`."
+        )
+    if file.keras_version is None or written_before(file, 2):
+        raise UnsupportedError("it was written by Keras 1. Load it in Keras 2.3 or earlier, and save it again.")
+    spec = parse_model(file.config)
+    if spec.wiring is None:
+        raise UnsupportedError(
+            f"the model is of class {spec.kind!r}, whose code the file does not hold. Export a SavedModel from it, "
+            "or save `keras.Model(model.inputs, model.outputs)` if the class does not change `call`."
+        )
+    mark_user_layers(spec)
+    assign_weights(spec, file)
+    return Calls(Call("", spec, (), trainable=spec.trainable))
+
+
+def gaps_in(file: KerasFile, calls: list[Call]) -> list[Gap]:
+    return find_gaps((call.layer for call in calls), is_early=written_before(file, 2, 4))
+
+
+def _lower(file: KerasFile, model: Calls, interface: Interface, choice: TrainableChoice) -> Program:
+    graph = Graph()
+    lowering = Lowering(file, Builder(graph), choice)
+    values = {output: _fed(file, model, output, lowering) for output in interface.inputs.values()}
+    fed = {name: values[output] for name, output in interface.inputs.items()}
+    lowering.lower(interface.calls, values)
+    graph.outputs = [lowering.find(values, output).tensor.value for output in interface.outputs.values()]
+    graph.inputs = [value for tensor in fed.values() for value in tensor if value is not None]
+    prune(graph)
+    graph.inputs, ports = [], []
+    for name, (value, mask) in fed.items():
+        output = interface.inputs[name]
+        graph.inputs.append(value)
+        ports.append(Port(name, str(output), value.dtype, required_shape(model, output, value)))
+        if mask is not None and mask.uses:
+            graph.inputs.append(mask)
+            ports.append(Port(f"{name}_mask", f"{output}:mask", mask.dtype, required_shape(model, output, mask)))
+    results = [
+        Port(name, str(output), value.dtype, value.shape)
+        for (name, output), value in zip(interface.outputs.items(), graph.outputs, strict=True)
+    ]
+    if any(call.layer.kind == "AddLoss" for call in model.by_name.values()):
+        lowering.note("The losses of add_loss are not carried over from", Call("", model.root.layer, ("the model",)))
+    source = {"kind": KIND, "file": file.path.name, "signature": None, "tags": [], "keras_version": file.keras_version}
+    return Program(graph, ports, results, source, lowering.notes())
+
+
+def required_shape(model: Calls, output: Output, value: Value) -> Shape | None:
+    """In mid-model, only the number of axes is certain."""
+    return value.shape if not value.shape or output in leaves(model.inputs) else (None,) * len(value.shape)
+
+
+def model_input(model: Calls, output: Output) -> Value:
+    """As in Keras, any batch size is accepted, unless a layer may have it built in."""
+    declared = declared_input(output.call)
+    is_bound = any(layer.config.get("stateful") or layer.kind in _OP_LAYERS for layer in model.root.layer.walk())
+    shape = (None, *declared.shape[1:]) if declared.shape and not is_bound else declared.shape
+    return Value(declared.dtype or torch.float32, shape)
+
+
+def _fed(file: KerasFile, model: Calls, output: Output, lowering: Lowering) -> Masked:
+    like = Masked(model_input(model, output)) if output in leaves(model.inputs) else _probe(file, model, output)
+    if like is None:
+        dtype = policy_of(output.call.layer.config).compute
+        like = Masked(Value(dtype if is_float(dtype) else torch.float32))
+        lowering.note("What comes before does not convert, so a float tensor without a mask is assumed at", output.call)
+    value = Value(like.value.dtype or torch.float32, like.value.shape, sources=[Source(str(output))])
+    return Masked(value, like.mask and Value(torch.bool, like.mask.shape))
+
+
+def _probe(file: KerasFile, model: Calls, output: Output) -> Masked | None:
+    """The file records no shapes, so what a cut leaves out is converted once, just to see what it gives."""
+    values = {start: Masked(model_input(model, start)) for start in leaves(model.inputs)}
+    try:
+        Lowering(file, Builder(Graph()), TrainableChoice()).lower(schedule([output], values), values)
+    except UnsupportedError:
+        return None
+    if output not in values:
+        raise TensorferryError(f"there is no {str(output)!r}: that layer has fewer outputs.")
+    return values[output]

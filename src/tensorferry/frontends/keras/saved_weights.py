@@ -1,0 +1,176 @@
+"""Give each layer its weights. The file has one list for each outermost layer, however many layers are inside it."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorferry.errors import FormatError
+from tensorferry.formats.keras_files import KerasFile, SavedWeight
+from tensorferry.frontends.keras.specs import LayerSpec
+
+_RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
+_NEVER_TRAINED = ("moving_mean", "moving_variance", "mean", "variance", "count", "summary", "vector_u", *_RENORM)
+_KERNELS = (
+    (r"Dense|EinsumDense|Conv\dD(Transpose)?|LocallyConnected\dD", ("kernel",)),
+    (r"DepthwiseConv\dD", ("depthwise_kernel",)),
+    (r"SeparableConv\dD", ("depthwise_kernel", "pointwise_kernel")),
+    (r"(SimpleRNN|GRU|LSTM)(Cell)?|CuDNN(GRU|LSTM)|ConvLSTM\dD", ("kernel", "recurrent_kernel")),
+)
+_FIXED_ROLES = {"Embedding": ["embeddings"], "PReLU": ["alpha"], "SpectralNormalization": ["vector_u"]}
+_TELLING_NAMES = {*_NEVER_TRAINED, "kernel", "recurrent_kernel", "bias", "gamma", "beta", "embeddings", "alpha"}
+
+
+class _Slot(NamedTuple):
+    layer: LayerSpec
+    role: str | None  # None stands for all that a custom layer has, however many
+
+
+_Filling = list[tuple[_Slot, SavedWeight]]
+
+
+def is_trained(role: str) -> bool:
+    return role.rpartition("/")[2] not in _NEVER_TRAINED
+
+
+def assign_weights(model: LayerSpec, file: KerasFile) -> None:
+    groups = {group.name: group.weights for group in file.layers if group.weights}
+    layers = list(model.parts.values())
+    if not groups.keys() <= model.parts.keys():
+        # Keras goes by order alone, so a config whose layers were renamed still loads there.
+        names = [layer.name for layer in layers if any(slot.role for slot in _slots(layer))]
+        if len(names) != len(groups):
+            raise FormatError(f"it has weights for {len(groups)} layers, but its model has {len(names)} with weights.")
+        groups = dict(zip(names, groups.values(), strict=True))
+    for layer in layers:
+        saved = groups.get(layer.name, ())
+        filling = _by_name(layer, saved) or _by_order(layer, saved)
+        if filling is None:
+            wanted = ", ".join(slot.role or f"those of {slot.layer.name!r}" for slot in _slots(layer))
+            raise FormatError(
+                f"layer {layer.name!r} ({layer.kind}) takes these weights: {wanted[:300] or 'none'}. The file has: "
+                f"{', '.join(weight.name for weight in saved)[:300] or 'none'}. If a class of your own has the name of "
+                "a built-in layer, register a rule for it with `tensorferry.rules.register`."
+            )
+        _fill(filling)
+
+
+def _fill(filling: _Filling) -> None:
+    custom: dict[LayerSpec, list[SavedWeight]] = {}
+    for slot, weight in filling:
+        if slot.role is None:
+            custom.setdefault(slot.layer, []).append(weight)
+        else:
+            slot.layer.weights.setdefault(slot.role, weight)
+    for layer, weights in custom.items():
+        layer.weights = layer.weights or {_shortest_name(weight, weights): weight for weight in weights}
+
+
+def _segments(weight: SavedWeight) -> list[str]:
+    return re.sub(r":\d+$", "", weight.name).split("/")
+
+
+def _shortest_name(weight: SavedWeight, among: Sequence[SavedWeight]) -> str:
+    own = _segments(weight)
+    for length in range(1, len(own) + 1):
+        if all(other is weight or _segments(other)[-length:] != own[-length:] for other in among):
+            return "/".join(own[-length:])
+    return weight.name
+
+
+def _roles(layer: LayerSpec) -> list[str]:
+    """A built-in layer's own weights, in the order in which Keras creates them."""
+    kind, config = layer.kind, layer.config
+    has_bias = config.get("bias_axes") is not None if kind == "EinsumDense" else config.get("use_bias", True)
+    bias = ["bias"] if has_bias else []
+    for pattern, kernels in _KERNELS:
+        if re.fullmatch(pattern, kind):
+            return [*kernels, *bias]
+    if kind == "MultiHeadAttention":
+        projections = ("query", "key", "value", "attention_output")
+        return [f"{projection}/{role}" for projection in projections for role in ("kernel", *bias)]
+    present: dict[str, object] = {}
+    if re.fullmatch("((Sync)?Batch|Layer|Group)Normalization(V[12])?", kind):
+        present = {"gamma": config.get("scale", True), "beta": config.get("center", True)}
+        present |= dict.fromkeys(("moving_mean", "moving_variance"), "Batch" in kind)
+        present |= dict.fromkeys(_RENORM, config.get("renorm"))
+    elif kind in ("Attention", "AdditiveAttention"):
+        present = {"scale": config.get("use_scale"), "concat_score_weight": config.get("score_mode") == "concat"}
+    elif kind == "Normalization":
+        present = dict.fromkeys(("mean", "variance", "count"), config.get("mean") is None)
+    elif kind == "Discretization":
+        present = {"summary": config.get("bin_boundaries") is None}
+    return _FIXED_ROLES.get(kind) or [role for role, is_present in present.items() if is_present]
+
+
+def _slots(layer: LayerSpec) -> list[_Slot]:
+    trained, others = _split_slots(layer)
+    return list(dict.fromkeys([*trained, *others]))
+
+
+def _split_slots(layer: LayerSpec) -> tuple[list[_Slot], list[_Slot]]:
+    """Keras's `trainable_weights` and `non_trainable_weights`."""
+    if layer.user_key is not None:
+        trained, others = [_Slot(layer, None)], []
+    else:
+        own = [_Slot(layer, role) for role in _roles(layer)]
+        trained = [slot for slot in own if is_trained(slot.role or "")]
+        others = [slot for slot in own if slot not in trained]
+        if not layer.trainable and layer.wiring is None:
+            inner = [slot for part in layer.parts.values() for slot in _slots(part)]
+            # This wrapper counts the kernel inside as its own.
+            first = inner[:1] if layer.kind == "SpectralNormalization" else trained
+            return [], [*first, *others, *inner]
+        for part_trained, part_others in map(_split_slots, layer.parts.values()):
+            trained, others = trained + part_trained, others + part_others
+    return (trained, others) if layer.trainable else ([], trained + others)
+
+
+def _mentions(weight: SavedWeight, layer: LayerSpec) -> bool:
+    return f"/{layer.name}/" in f"/{weight.name}"
+
+
+def _contradicts(weight: SavedWeight, role: str) -> bool:
+    name = re.sub(r"_\d+$", "", _segments(weight)[-1])
+    return name in _TELLING_NAMES and name != role.rpartition("/")[2]
+
+
+def _by_order(layer: LayerSpec, saved: Sequence[SavedWeight]) -> _Filling | None:
+    """As Keras loads them. A custom layer has the weights that bear its name, or all if it is alone."""
+    slots = _slots(layer)
+    custom = [slot for slot in slots if slot.role is None]
+    filling: _Filling = []
+    remaining = []
+    for weight in saved:
+        owner = next((slot for slot in custom if len(slots) == 1 or _mentions(weight, slot.layer)), None)
+        if owner is None:
+            remaining.append(weight)
+        else:
+            filling.append((owner, weight))
+    known = [slot for slot in slots if slot.role is not None]
+    pairs = list(zip(known, remaining, strict=False))
+    if len(known) != len(remaining) or any(_contradicts(weight, slot.role or "") for slot, weight in pairs):
+        return None
+    return filling + pairs
+
+
+def _by_name(model: LayerSpec, saved: Sequence[SavedWeight]) -> _Filling | None:
+    """If every weight names its layer. The order depends on which models were frozen, which some files omit."""
+    if model.wiring is None:
+        return None
+    filling: _Filling = []
+    owners: dict[SavedWeight, str] = {}
+    for layer in _innermost_layers(model):
+        if not _slots(layer):
+            continue
+        inside = list(layer.walk())
+        named = [weight for weight in saved if _mentions(weight, layer)]
+        named = named or [weight for weight in saved if any(_mentions(weight, part) for part in inside)]
+        found = _by_order(layer, named)
+        if found is None or any(owners.setdefault(weight, layer.name) != layer.name for weight in named):
+            return None
+        filling += found
+    return filling if len(owners) == len(saved) else None
+
+
+def _innermost_layers(model: LayerSpec) -> list[LayerSpec]:
+    return [layer for part in model.parts.values() for layer in (_innermost_layers(part) if part.wiring else [part])]

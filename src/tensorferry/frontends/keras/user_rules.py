@@ -1,0 +1,199 @@
+"""Lambdas, custom layers and custom activations: finding them, saying how to add a rule, and applying that rule."""
+
+import json
+import keyword
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tensorferry.errors import UnsupportedError
+from tensorferry.formats.op_defs import op_def
+from tensorferry.frontends.keras.layer_op import LayerOp
+from tensorferry.frontends.keras.layers import built_in_rules
+from tensorferry.frontends.keras.layers.activations import activation_key, is_built_in
+from tensorferry.frontends.keras.layers.op_layers import wrapped_op_type
+from tensorferry.frontends.keras.layers.recurrent import CELLS
+from tensorferry.frontends.keras.specs import ACTIVATION_KEYS, LayerSpec
+from tensorferry.frontends.tensorflow.ops import rule_for
+from tensorferry.graph.ir import PYTHON, Value
+from tensorferry.rules.registry import USER_RULES
+from tensorferry.runtime.keras_layers import TrainingMode, is_in_training
+
+# Settings that every layer may have, which the lowering takes care of or which only shape training.
+COMMON_KEY = re.compile(r"name|trainable|dtype|batch_input_shape|\w+_(initializer|regularizer|constraint)")
+# A custom layer's file does not say how many outputs it has, only which are used.
+_MOST_UNUSED_OUTPUTS = 3
+_MOST_RULES_SHOWN = 12
+
+
+class Gap(NamedTuple):
+    """Something without a rule. `key` is what to register one under."""
+
+    key: str
+    what: str
+    layer: LayerSpec
+    is_activation: bool = False
+
+
+def mark_user_layers(model: LayerSpec) -> None:
+    """Set `user_key` on the layers that have, or need, a rule of the user's."""
+    layers = list(model.walk())
+    codes: dict[str, set[str]] = {}
+    for layer in layers:
+        codes.setdefault(layer.name, set()).add(repr(layer.config.get("function")))
+    for layer in layers:
+        # Two nested models may each have a Lambda of the same name.
+        own_name = re.sub(r"\s", "_", layer.name if len(codes[layer.name]) == 1 else "/".join(layer.path))
+        if layer.wiring is not None or layer.kind in (*CELLS, "StackedRNNCells"):
+            continue
+        if layer.kind == "Lambda" or (layer.kind == "RNN" and _has_custom_cell(layer)):
+            layer.user_key = own_name
+        elif built_in_rules().get(layer.type) is None or (USER_RULES.get(layer.type) and op_def(layer.type) is None):
+            # A rule for a TensorFlow op such as Conv2D is not meant for the Keras layer of that name.
+            layer.user_key = re.sub(r"\s", "_", layer.type)
+
+
+def _has_custom_cell(layer: LayerSpec) -> bool:
+    cell = layer.parts["cell"]
+    return any(part.kind not in CELLS for part in (cell.parts.values() if cell.kind == "StackedRNNCells" else [cell]))
+
+
+def settings_of(layer: LayerSpec) -> dict[str, Any]:
+    """A Lambda's are the `arguments` of its function. Its code is never looked at."""
+    if layer.kind == "Lambda":
+        return dict(layer.config.get("arguments") or {})
+    return {} if layer.type != layer.kind else dict(layer.config)
+
+
+def find_gaps(layers: Iterable[LayerSpec], *, is_early: bool) -> list[Gap]:
+    """`is_early` is for a file from before Keras had its own gelu."""
+    gaps = []
+    for layer in dict.fromkeys(part for outer in layers for part in outer.walk()):
+        if layer.user_key is not None:
+            if USER_RULES.get(layer.user_key) is None:
+                gaps.append(Gap(layer.user_key, _description(layer), layer))
+        elif layer.kind == "TensorFlowOpLayer" and rule_for(op_type := wrapped_op_type(layer.config)) is None:
+            gaps.append(Gap(op_type, "a TensorFlow op", layer))
+        else:
+            for role in (role for role in ACTIVATION_KEYS if role not in layer.parts):
+                key = activation_key(layer, role)
+                if not is_built_in(key, is_early=is_early) and USER_RULES.get(key) is None:
+                    gaps.append(Gap(key, "a custom activation", layer, is_activation=True))
+    return gaps
+
+
+def _description(layer: LayerSpec) -> str:
+    if layer.kind == "Lambda":
+        return "a Lambda, whose stored code is never run"
+    if layer.kind == "RNN":
+        return f"an RNN with a custom cell, {layer.parts['cell'].kind}"
+    return "a TensorFlow function" if layer.type != layer.kind else "a custom layer, or one that is not supported"
+
+
+def refusal(gaps: list[Gap], input_counts: dict[LayerSpec, int], arguments: dict[LayerSpec, list[str]]) -> Exception:
+    by_key: dict[str, list[Gap]] = {}
+    for gap in gaps:
+        by_key.setdefault(gap.key, []).append(gap)
+    lines = [f"no rule for {len(gaps)} layer{'s' * (len(gaps) > 1)}:"]
+    for key, same in by_key.items():
+        more = f" and {len(same) - 1} more" * (len(same) > 1)
+        lines.append(f"  {ascii(key)[1:-1]}: layer {'/'.join(same[0].layer.path)!r}{more} ({same[0].what})")
+    lines += [
+        "Cut them off with --inputs and --outputs. Or fill in these functions, save them as my_rules.py, and pass "
+        "--rules my_rules.py, or import that file before `load`:",
+        "",
+        "from tensorferry.rules import Attr, Input, register",
+    ]
+    # Lambdas with the same code share a rule.
+    alike: dict[Any, list[Gap]] = {}
+    for key, (gap, *_) in by_key.items():
+        is_lambda = gap.layer.kind == "Lambda"
+        code = repr([gap.layer.config.get("function"), sorted(settings_of(gap.layer))])
+        alike.setdefault((code, input_counts.get(gap.layer)) if is_lambda else key, []).append(gap)
+    names: set[str] = {"register", "Attr", "Input"}
+    for same in list(alike.values())[:_MOST_RULES_SHOWN]:
+        layer = same[0].layer
+        lines += _example_rule(same, input_counts.get(layer, 1), arguments.get(layer, []), names)
+    if len(alike) > _MOST_RULES_SHOWN:
+        lines += ["", f"# And likewise for the other {len(alike) - _MOST_RULES_SHOWN}."]
+    return UnsupportedError("\n".join(lines))
+
+
+def _example_rule(gaps: list[Gap], input_count: int, arguments: list[str], functions: set[str]) -> list[str]:
+    layer, is_layer = gaps[0].layer, not gaps[0].is_activation
+    count = input_count if is_layer else 1
+    sources = [("x" if count == 1 else f"x{i}", f"Input({i})") for i in range(count)]
+    if is_layer and layer.user_key is not None:
+        sources += [(name, f"Input({json.dumps(name)})") for name in layer.weights]
+        settings = [key for key in (*settings_of(layer), *arguments) if not COMMON_KEY.fullmatch(key)]
+        sources += [(key, f"Attr({json.dumps(key)})") for key in settings]
+    taken: set[str] = set()
+    named = {_python_name(text, taken): source for text, source in sources}
+    function = _python_name(gaps[0].key.rpartition(">")[2], functions)
+    key = json.dumps(" ".join(gap.key for gap in gaps))
+    return [
+        "",
+        "",
+        f"def {function}({', '.join(named)}):",
+        "    raise NotImplementedError  # write it in torch",
+        "",
+        "",
+        f"register({', '.join([key, function, *(f'{name}={source}' for name, source in named.items())])})",
+    ]
+
+
+def _python_name(text: str, taken: set[str]) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
+    name = re.sub(r"[^a-z0-9]+", "_", words).strip("_")
+    name = name if name[:1].isalpha() else f"x_{name}"
+    while name in taken or keyword.iskeyword(name):
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def apply_user_rule(op: LayerOp) -> list[Value]:
+    layer = op.layer_call.layer
+    rule = USER_RULES.get(layer.user_key or "")
+    if rule is None:
+        raise op.refuse("it has no rule")
+    must_settle_mask = _offer_mask(op)
+    _offer_mode(op)
+    wanted = op.layer_call.output_count
+    attempts = []
+    for count in range(wanted, wanted + _MOST_UNUSED_OUTPUTS + 1):
+        op.output_dtypes = [None] * count
+        attempts.append(rule.apply(op))
+        if attempts[-1][0].shape is not None:
+            break
+    results = attempts[-1] if attempts[-1][0].shape is not None else attempts[0]
+    if must_settle_mask and "mask" not in op.taken | op.ignored:
+        raise op.refuse(
+            'a mask reaches it, and the file does not say what the layer does with one. Add mask=Attr("mask", '
+            'default=None) to its rule to take the mask and pass it on, or Ignore("mask") to end it here'
+        )
+    # A result without the mask's axes, as after pooling, has nothing left to mask.
+    if "mask" in op.taken and op.mask is not None and (results[0].rank or math.inf) > (op.mask.rank or 0):
+        op.output_masks = [op.mask]
+    if layer.weights and op.layer_call.trainable:
+        op.note("The file does not say which weights of a custom layer train, so all but moving statistics do in")
+    return results
+
+
+def _offer_mask(op: LayerOp) -> bool:
+    """Whether the rule has to say what becomes of it. Keras drops the mask at a Lambda that declares nothing else."""
+    layer = op.layer_call.layer
+    if op.mask is None or "mask" in op.attributes:
+        return False
+    op.attributes["mask"] = op.mask
+    return layer.type == layer.kind and (layer.kind != "Lambda" or layer.config.get("mask") is not None)
+
+
+def _offer_mode(op: LayerOp) -> None:
+    mode: Any = op.layer_call.training
+    if mode is None:
+        *scope, name = op.layer_call.scope
+        mode = op.build.call_python(PYTHON, is_in_training, op.module(TrainingMode, (), path=(*scope, f"{name}_mode")))
+        mode.examples = (False, False)
+    op.attributes.setdefault("training", mode)
