@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from tensorferry.api import convert, load
     from tensorferry.formats.checkpoint import read_checkpoint
     from tensorferry.formats.tensor_proto import read_tensor
+    from tensorferry.weights.loading import load_weights
 
-__all__ = ["TensorferryError", "convert", "load", "read_checkpoint", "read_tensor"]
+__all__ = ["TensorferryError", "convert", "load", "load_weights", "read_checkpoint", "read_tensor"]
 
 # Each is imported on first use, so that only those who need torch wait for it.
 _HOMES = {
     "convert": "api",
     "load": "api",
+    "load_weights": "weights.loading",
     "read_checkpoint": "formats.checkpoint",
     "read_tensor": "formats.tensor_proto",
 }

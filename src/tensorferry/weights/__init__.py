@@ -1,1 +1,1 @@
-"""Listing and exporting the weights of a checkpoint or model. Internal; importing it does not import torch."""
+"""Listing and exporting weights, and loading them into a module. Internal; importing it does not import torch."""

@@ -5,17 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from tensorferry.errors import FormatError
+from tensorferry.errors import FormatError, TensorferryError
 from tensorferry.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from tensorferry.formats.dtypes import dtype_name
+from tensorferry.formats.frameworks import find_framework
 from tensorferry.formats.locate import find_model, index_or_none, is_checkpoint_part
 from tensorferry.formats.model_files import ModelFile, open_model
 from tensorferry.formats.tensor_proto import decode_const, located, stored_shape
 from tensorferry.weights.optimizer_state import optimizer_keys
+
+if TYPE_CHECKING:
+    from tensorferry.formats.keras_files import KerasFile, SavedWeight
 
 OPTIMIZER_STATE = "optimizer state"
 GRAPH_CONSTANT = "constant in a graph that has variables"
@@ -43,6 +47,10 @@ class Inventory:
     source: Path
     weights: list[Weight]
     left_out: list[tuple[Weight, str]] = field(default_factory=list)
+    # What the weights were read from.
+    checkpoint: Checkpoint | None = None
+    model: ModelFile | None = None
+    keras_file: "KerasFile | None" = None
 
     def leave_out(self, reason_for: Callable[[Weight], str | None]) -> None:
         """Move each weight for which there is a reason to `left_out`."""
@@ -53,6 +61,10 @@ class Inventory:
 
 def take_inventory(path: Path, *, tags: Sequence[str] | None = None, optimizer: bool = False) -> Inventory:
     """The variables of a checkpoint or model, or the constants of a model that has none."""
+    if (found := find_framework(path)).framework == "Keras":
+        if tags is not None:
+            raise TensorferryError(f"{found.path} has no tag sets. Leave out --tags (tags=).")
+        return _keras_weights(found.path, optimizer=optimizer)
     if index := _checkpoint_alone(path):
         return _variables(Checkpoint(index), optimizer=optimizer)
     model = open_model(path)
@@ -66,12 +78,30 @@ def take_inventory(path: Path, *, tags: Sequence[str] | None = None, optimizer: 
     if checkpoint is not None and (variable_nodes or _holds_numbers(checkpoint)):
         inventory = _variables(checkpoint, optimizer=optimizer)
         inventory.left_out += [(weight, GRAPH_CONSTANT) for weight in tables]
+        inventory.model = model
         return inventory
     # A frozen graph can keep a few variables, such as the state of a streaming RNN.
     if variable_nodes and not (model.kind == "GraphDef" and any(tables)):
         raise _no_values(model)
     valueless = [(_valueless(model, node), NO_VALUE) for node in variable_nodes]
-    return Inventory(model.path, list(_constants(model, graph)), valueless)
+    return Inventory(model.path, list(_constants(model, graph)), valueless, model=model)
+
+
+def keras_weight(saved: "SavedWeight") -> Weight:
+    """Named by its place in the file, which is the same with and without the rest of the model."""
+    name = saved.location.removeprefix("/model_weights").removeprefix("/")
+    return Weight(name, saved.name.removesuffix(":0"), saved.dtype, saved.shape, saved.read)
+
+
+def _keras_weights(path: Path, *, optimizer: bool) -> Inventory:
+    from tensorferry.formats.keras_files import read_keras_file  # h5py is slow to import.
+
+    file = read_keras_file(path)
+    saved = [*(weight for layer in file.layers for weight in layer.weights), *file.model_weights]
+    weights, state = list(map(keras_weight, saved)), list(map(keras_weight, file.optimizer_weights))
+    if optimizer:
+        return Inventory(path, weights + state, keras_file=file)
+    return Inventory(path, weights, [(weight, OPTIMIZER_STATE) for weight in state], keras_file=file)
 
 
 def _checkpoint_alone(path: Path) -> Path | None:
@@ -118,7 +148,7 @@ def _variables(checkpoint: Checkpoint, *, optimizer: bool) -> Inventory:
         Weight(key, names.get(key) or None, *checkpoint.info(key), read=partial(checkpoint.__getitem__, key))
         for key in keys
     ]
-    inventory = Inventory(checkpoint.path, weights)
+    inventory = Inventory(checkpoint.path, weights, checkpoint=checkpoint)
     if not optimizer:
         state = optimizer_keys(checkpoint, object_graph)
         inventory.leave_out(lambda weight: OPTIMIZER_STATE if weight.name in state else None)
@@ -140,11 +170,11 @@ def _constants(model: ModelFile, graph: Any, *, only_tables: bool = False) -> It
                     raise FormatError("two nodes have this name")
                 dtype, shape = dtype_name(tensor.dtype), stored_shape(tensor.tensor_shape)
             seen.add(name)
-            if not only_tables or ("float" in dtype and math.prod(shape) > 1 and not _is_filled(tensor)):
+            if not only_tables or ("float" in dtype and math.prod(shape) > 1 and not is_filled(tensor)):
                 yield Weight(name, None, dtype, shape, read=partial(_read_constant, model.path, node))
 
 
-def _is_filled(tensor: Any) -> bool:
+def is_filled(tensor: Any) -> bool:
     return len(tensor.float_val) + len(tensor.double_val) + len(tensor.half_val) <= 1 and not tensor.tensor_content
 
 

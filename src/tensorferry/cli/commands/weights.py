@@ -22,7 +22,8 @@ def register(app: typer.Typer) -> None:
 
 def weights(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A checkpoint or model: its prefix, its folder or any file of it.")
+        Path,
+        typer.Argument(metavar="PATH", help="A checkpoint, a model or an .h5 file: its prefix, folder or any file."),
     ],
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Export to this .safetensors file.")] = None,
     optimizer: Annotated[bool, typer.Option("--optimizer", help="Include optimizer slots and counters.")] = False,

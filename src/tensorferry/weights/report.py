@@ -1,0 +1,60 @@
+"""What `load_weights` did."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+_NAMES_SHOWN = 6
+
+
+class Filled(NamedTuple):
+    parameter: str
+    source: str
+    change: str
+    matched_by: str
+
+
+@dataclass(repr=False)
+class LoadReport:
+    mapping: dict[str, str | list[str] | None]
+    unfilled: list[str]
+    unused: list[str]
+    warnings: list[str]
+    notes: list[str]
+    _source: Path
+    _rows: list[Filled] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        rows = [
+            [printable(cell) for cell in row] for row in [("parameter", "source", "change", "matched by"), *self._rows]
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        count = len({row.parameter for row in self._rows})
+        lines = [
+            f"Filled {count} parameters and buffers from {self._source}.",
+            *([f"Left as they were: {', '.join(self.unfilled)}."] if self.unfilled else []),
+            *([f"Not used: {', '.join(self.unused)}."] if self.unused else []),
+            *(f"note: {note}" for note in self.notes),
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        return "\n".join([*table, "", *map(printable, lines)])
+
+
+def merged_remarks(remarks: Iterable[tuple[str, str]]) -> list[str]:
+    """From pairs of submodule and remark, one sentence for each remark."""
+    names: dict[str, dict[str, None]] = {}
+    for name, remark in remarks:
+        names.setdefault(remark, {})[name or "the module"] = None
+    return [f"{some_of(list(found))}: {remark}." for remark, found in names.items()]
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def printable(text: str) -> str:
+    """A file's names must not become terminal escapes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
