@@ -62,6 +62,8 @@ def test_matches(tmp_path, expected):
     [
         (["x", "y"], ["first", "last"]),
         (["fc1", "fc2"], ["fc0", "fc1"]),
+        (["fc1", "fc2", "head"], ["fc0", "fc1", "fc2"]),
+        (["fc0", "fc1", "fc2"], ["fc1", "fc2", "logits"]),
         (["x"], ["a", "b"]),
         (["x", "y"], ["a"]),
         (["x", "y"], ['it\'s "a"\n}\x1b[2J', "b\\"]),
@@ -200,6 +202,13 @@ def test_nested_model_with_a_frozen_layer(tmp_path):
         "y": "inner/q",
         "z": "inner/r",
     }
+
+
+def test_a_stacked_module_looks_past_its_namesake(tmp_path):
+    stack = [layers.SimpleRNN(2, return_sequences=True, unroll=True, name=name) for name in ("rnn", "upper")]
+    tf_keras.Sequential([tf_keras.Input((1, 2)), *stack]).save_weights(tmp_path / "m.h5")
+    mapping = load_weights(nn.ModuleDict({"rnn": nn.RNN(2, 2, 2)}), tmp_path / "m.h5").mapping
+    assert [name.partition("/")[0] for name in mapping["rnn"]] == ["rnn", "upper"]
 
 
 def test_unnamed_tf1_variables(tmp_path):

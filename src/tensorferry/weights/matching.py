@@ -1,5 +1,6 @@
 """Pair slots with source layers: as the mapping says, then by name, then by shape, and last by order."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -56,17 +57,20 @@ def match_slots(matching: Matching, slots: Sequence[Slot], layers: Sequence[Laye
     singles = set(matching.singles)
     options: dict[Slot, dict[Layer, Plan]] = {}
     named = set()
+    needed = Counter(slot.name for slot in slots)
     for is_bare in (False, True):
         pool = [layer for layer in free if (layer in singles) == is_bare]
         namesakes = match_names((path for found in paths.values() for path in found), pool)
         for slot in (slot for slot in slots if (slot.kind == BARE) == is_bare):
             scopes = [namesakes.get(path) for path in paths[slot]]
             own = set(pool) if slot.name == within else scopes[0] if scopes else None
-            if own is not None:
+            # A namesake can be just the first of the layers that a stacked module needs.
+            if own is not None and (slot.name == within or len(own) >= needed[slot.name]):
                 named.add(slot)
                 options[slot] = _named_options(matching, slot, [layer for layer in pool if layer in own])
             elif not (slot.is_optional and is_bare):
-                options[slot] = _unnamed_options(matching, slot, pool, [scope for scope in scopes if scope])
+                around = [scope for scope in scopes[1:] if scope]
+                options[slot] = _unnamed_options(matching, slot, pool, around)
 
     def turn(slot: Slot) -> int:
         return 0 if slot in named else 3 if slot.is_optional else 2 if slot.kind == BARE else 1

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tensorferry.errors import TensorferryError
 from tensorferry.weights.source.layers import Layer
 from tensorferry.weights.source.object_graph import VALUE_SUFFIX
-from tensorferry.weights.source.order import is_default_name
+from tensorferry.weights.source.order import is_default_name, natural_key
 
 
 def layers_called(wanted: str, layers: Sequence[Layer]) -> list[Layer]:
@@ -72,17 +72,27 @@ def prefixes(name: str, separator: str) -> list[str]:
 def _without_shifted(matched: dict[str, list[str]], paths: list[str], scopes: list[str]) -> dict[str, list[str]]:
     """Numbers that start elsewhere make false namesakes: conv1, conv2 in the module, conv0, conv1 in the source."""
     used = {scope for found in matched.values() for scope in found}
-    spare_paths = {_family(path) for path in paths if path not in matched}
-    spare_scopes = {_family(scope) for scope in scopes if scope not in used}
+    spare_paths = _by_family(path for path in paths if path not in matched)
+    spare_scopes = _by_family(scope for scope in scopes if scope not in used)
 
     def is_shifted(path: str, scope: str) -> bool:
-        is_counted_for_the_user = is_default_name(scope.rpartition("/")[2])
-        return _family(scope) in spare_scopes and (is_counted_for_the_user or _family(path) in spare_paths)
+        ours, theirs = spare_paths.get(_family(path), []), spare_scopes.get(_family(scope), [])
+        if theirs and (ours or is_default_name(scope.rpartition("/")[2])):
+            return True
+        return any(min([name, *spare], key=natural_key) != name for name, spare in ((path, ours), (scope, theirs)))
 
     return {path: found for path, found in matched.items() if not any(is_shifted(path, scope) for scope in found)}
 
 
+def _by_family(names: Iterable[str]) -> dict[str, list[str]]:
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(_family(name), []).append(name)
+    return families
+
+
 def _family(name: str) -> str:
+    """What names that differ only in their numbers have in common."""
     return re.sub(r"[\d_]", "", _plain(name))
 
 
