@@ -113,6 +113,8 @@ def _pool(draw, op, opset):
     is_max = op == "MaxPool" and opset >= 8
     x = draw.integers(1, 4, *shape, dtype=np.uint8) if is_max and opset >= 12 and axes == 2 else draw.normal(*shape)
     flags = {name: draw.size(0, 1) for name in ("ceil_mode", "count_include_pad", "storage_order")}
+    if window.get("dilations") and flags["ceil_mode"]:
+        flags["count_include_pad"] = 0  # all three together are refused
     return case(op, x, outputs=draw.size(1, 1 + is_max), kernel_shape=kernel, p=draw.size(1, 3), **window, **flags)
 
 
@@ -169,6 +171,7 @@ def _resize(draw, op, opset):
     amounts = draw.pick((scales[first:], None), (empty, ints(2, 2, *draw.sizes(2, 1, 14))[first:]))
     if alignment == "tf_crop_and_resize":  # ONNX Runtime does not crop an axis that keeps its size
         amounts = empty, ints(2, 2, draw.pick(1, 2, 11), draw.pick(1, 2, 13))[first:]
+    keeps_aspect = axes and amounts[1] is not None and "crop" not in alignment
     antialias = int(mode != "nearest" and opset >= 18 and draw.pick(0, 0, 1))
     return case(
         op,
@@ -183,9 +186,7 @@ def _resize(draw, op, opset):
         extrapolation_value=draw.maybe(7.0),
         antialias=antialias,
         axes=axes,
-        keep_aspect_ratio_policy=draw.pick(None, "not_larger", "not_smaller")
-        if axes and "crop" not in alignment
-        else None,
+        keep_aspect_ratio_policy=draw.pick(None, "not_larger", "not_smaller") if keeps_aspect else None,
     )
 
 

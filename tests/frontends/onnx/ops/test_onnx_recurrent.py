@@ -66,6 +66,14 @@ def test_other_cells_are_differentiable():
     assert torch.autograd.gradcheck(lambda x: module(x, np.int32([3, 2]))["y"], x, fast_mode=True)
 
 
+def test_a_stored_state_fixes_the_batch():
+    model = model_with("LSTM", "[encoder] y = LSTM <hidden_size = 3> (x, w, r, b, , h)")
+    model.graph.initializer.append(numpy_helper.from_array(normal(1, 1, 3), "h"))
+    module = check_model(model, FEEDS[1])
+    with pytest.raises((ValueError, RuntimeError), match="encoder"):
+        module(**FEEDS[0])
+
+
 def test_batch_first():
     cases = [
         case(op, normal(4, 5, 2), *weights(op, 2).values(), None, normal(4, 2, 3), outputs=2, **settings)

@@ -38,6 +38,11 @@ def test_encoders_and_linear_models():
     )
 
 
+def test_the_first_label_encoder():
+    cases = (case("LabelEncoder", x, classes_strings=["", "the"], **ML) for x in (WORDS, ints(1, 2)))
+    check_cases({"": 18, "ai.onnx.ml": 1}, *cases, modes=("free",))
+
+
 def test_trees():
     x = np.float32([[0, 1], [2, 3], [np.nan, 0], [2, 5], [1, 1]])
     trees = {

@@ -63,9 +63,11 @@ def encode_labels(op: OnnxOp) -> Value:
     return _mapped(op, *(_table(op, _only_attribute(op, prefix)) for prefix in ("keys_", "values_")))
 
 
-@lowering("ai.onnx.ml.CategoryMapper:1", ANY_TYPE)
+@lowering("ai.onnx.ml.CategoryMapper:1 ai.onnx.ml.LabelEncoder:1", ANY_TYPE)
 def map_categories(op: OnnxOp) -> Value:
-    texts, numbers = _table(op, "cats_strings"), _table(op, "cats_int64s")
+    is_numbered = "cats_strings" in op.attributes
+    texts = _table(op, "cats_strings" if is_numbered else "classes_strings")
+    numbers = _table(op, "cats_int64s") if is_numbered else torch.arange(len(texts))
     return _mapped(op, texts, numbers) if op.element(0) == "string" else _mapped(op, numbers, texts)
 
 

@@ -21,7 +21,8 @@ def _kernel(op: OnnxOp, x: Value, weight: Value) -> tuple[Any, ...]:
     stated = tuple(op.attr("kernel_shape", ()))
     if stated and weight.sizes is not None and stated != weight.sizes[2:]:
         raise op.refuse(f"kernel_shape {list(stated)} does not fit a weight of shape {list(weight.sizes)}")
-    kernel = stated or tuple(op.build.size(weight, dim) for dim in range(2, weight.rank or known_rank(op, x)))
+    axes = len(stated or op.attr("strides", ())) or (weight.rank or known_rank(op, x)) - 2
+    kernel = stated or tuple(op.build.size(weight, dim + 2) for dim in range(axes))
     if not 1 <= len(kernel) <= 3:
         raise op.refuse(f"torch convolves over one to three axes, not {len(kernel)}")
     return kernel

@@ -60,7 +60,7 @@ def _may_overhang(op: OnnxOp) -> bool:
     sizes, (kernel, window) = op.input(0).sizes, _kernel_and_window(op)
     if isinstance(window.padding, str) or sizes is None:
         return not isinstance(window.padding, str) and set(window.stride) != {1}
-    axes = zip(sizes[2:], kernel, *window, strict=True)
+    axes = zip(sizes[2:], kernel, window.stride, window.dilation, window.padding, strict=True)
     return any((size + sum(pair) - (width - 1) * gap - 1) % step for size, width, step, gap, pair in axes)
 
 
@@ -91,11 +91,12 @@ def global_pool(op: OnnxOp) -> Value:
 def max_unpool(op: OnnxOp) -> Value:
     x, shape = op.input("X"), op.integers("output_shape")
     kernel, window = _kernel_and_window(op)
+    assert not isinstance(window.padding, str)  # the op has no auto_pad
     if shape is None:
         shape = [op.build.size(x, 0), op.build.size(x, 1)]
         for dim, (width, step, pair) in enumerate(zip(kernel, window.stride, window.padding, strict=True), 2):
             scaled = op.build.compute(operator.mul, op.build.size(x, dim), step)
-            shape.append(op.build.compute(operator.add, scaled, width - step - sum(map(int, pair))))
+            shape.append(op.build.compute(operator.add, scaled, width - step - sum(pair)))
     return op.call(window_pools.scatter_maxima, x, op.input("I"), shape)
 
 
