@@ -10,7 +10,10 @@ from torch import nn
 from tensorferry.emit.folder import instantiate, write_folder
 from tensorferry.emit.manifest import manifest
 from tensorferry.emit.source import write_source
+from tensorferry.errors import TensorferryError
+from tensorferry.formats.remote import local_model
 from tensorferry.frontends.choice import Selection, read_program
+from tensorferry.graph import optimizations
 from tensorferry.graph.ir import Program
 from tensorferry.graph.passes import improve
 from tensorferry.graph.trainable import TrainableChoice
@@ -29,6 +32,7 @@ def load(
     outputs: Names = None,
     trainable: Names = None,
     frozen: Names = None,
+    optimize: bool = False,
 ) -> nn.Module:
     """Convert a model in memory, and return it in eval mode.
 
@@ -37,15 +41,18 @@ def load(
 
     Args:
         path: A SavedModel, a frozen graph, a TF1 `.meta` file, a Keras 2 `.h5` file or an ONNX model: the folder, or
-            any file of the model.
+            any file of the model. It may be a URL that fsspec opens.
         signature: Defaults to `serving_default`, else the only one.
         tags: Defaults to `serve`.
         inputs: Tensors to feed, as `"x:0"` or `"x"`; for Keras, layers. They may cut the graph anywhere.
         outputs: Tensors to return.
         trainable: Shell-style patterns for the original names of weights to make parameters.
         frozen: The same, for weights to make buffers.
+        optimize: Make the model faster, for inference only: `train()` then raises.
     """
-    return instantiate(write_source(translate(path, signature, tags, inputs, outputs, trainable, frozen)))
+    with local_model(path) as local:
+        program = translate(local, signature, tags, inputs, outputs, trainable, frozen, optimize)
+        return instantiate(write_source(program))
 
 
 def convert(
@@ -58,6 +65,7 @@ def convert(
     outputs: Names = None,
     trainable: Names = None,
     frozen: Names = None,
+    optimize: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
     """Write the source that `load` runs, with its weights, to the folder `out`. Return the manifest.
@@ -66,11 +74,12 @@ def convert(
     is not empty, and replaces only the files that a conversion writes. The other options are those of `load`.
     """
     refuse_filled_folder(Path(out), force=force)
-    program = translate(path, signature, tags, inputs, outputs, trainable, frozen)
-    source = write_source(program)
-    description = manifest(program, source)
-    with new_folder(out, force=force) as folder:
-        write_folder(folder, source, description)
+    with local_model(path) as local:
+        program = translate(local, signature, tags, inputs, outputs, trainable, frozen, optimize)
+        source = write_source(program)
+        description = manifest(program, source)
+        with new_folder(out, force=force) as folder:
+            write_folder(folder, source, description)
     return description
 
 
@@ -82,10 +91,16 @@ def translate(
     outputs: Names = None,
     trainable: Names = None,
     frozen: Names = None,
+    optimize: bool = False,
 ) -> Program:
+    """`path` is local. The program reads its weights from there, when they are asked for."""
+    if optimize and trainable:
+        raise TensorferryError("An optimized model cannot train. Leave out --optimize or --trainable.")
     selection = Selection(signature, tags, _listed(inputs), _listed(outputs))
     program = read_program(path, selection, TrainableChoice(_listed(trainable) or (), _listed(frozen) or ()))
     improve(program)
+    if optimize:
+        optimizations.optimize(program)
     return program
 
 

@@ -18,6 +18,7 @@ Tags = Annotated[list[str] | None, typer.Option("--tags", help="The tag set to u
 Inputs = Annotated[list[str] | None, typer.Option("--inputs", help="Tensors to feed, comma-separated: x:0,mask.")]
 Outputs = Annotated[list[str] | None, typer.Option("--outputs", help="Tensors to return, comma-separated.")]
 Rules = Annotated[list[Path] | None, typer.Option("--rules", help="A Python file that registers op rules of your own.")]
+Optimize = Annotated[bool, typer.Option("--optimize", help="Make the model faster, for inference only.")]
 
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=SIZES", help="Set an input's free sizes: image=1,64,64,3.")

@@ -29,7 +29,7 @@ def write_constructor(
         if member is None:
             writer.line(_DEPTH, f"self.{path} = nn.Module()")
         elif isinstance(member, Layer):
-            _write_layer(writer, path, member, functions)
+            _write_layer(writer, path, member, functions, trains=not program.optimized)
         else:
             _write_weight(writer, path, member, functions)
 
@@ -40,13 +40,13 @@ def _input(port: Port, argument: str, functions: Functions) -> Code:
     return call(functions.name(Input), parts + [keyword(name, literal(True)) for name in port.containers])
 
 
-def _write_layer(writer: Writer, path: str, layer: Layer, functions: Functions) -> None:
+def _write_layer(writer: Writer, path: str, layer: Layer, functions: Functions, *, trains: bool) -> None:
     arguments = [*map(literal, layer.args), *(keyword(name, literal(item)) for name, item in layer.options.items())]
     writer.line(_DEPTH, f"self.{path} = ", call(functions.name(layer.kind), arguments))
     if layer.kind is LookupTable:
         return  # its entries are buffers already
     fixed = [name for name, value in layer.weights.items() if value.weight and not value.weight.trainable]
-    if fixed := [name for name in fixed if not name.startswith("running_")]:
+    if trains and (fixed := [name for name in fixed if not name.startswith("running_")]):
         writer.line(_DEPTH, call(functions.name(freeze), [Code(f"self.{path}"), literal(fixed)]))
     for adjustment in layer.adjustments:
         writer.line(_DEPTH, call(functions.name(adjustment), [Code(f"self.{path}")]))

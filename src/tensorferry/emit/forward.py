@@ -332,4 +332,4 @@ def _is_setting(node: Node) -> bool:
 
 
 def _is_transform(layer: Layer) -> bool:
-    return layer.kind.__name__.startswith(("Conv", "Linear", "LSTM", "GRU"))
+    return layer.kind.__name__.startswith(("Conv", "Linear", "Packed", "LSTM", "GRU"))

@@ -21,6 +21,7 @@ def manifest(program: Program, source: Source) -> dict[str, Any]:
         "source": program.source,
         "inputs": [_port(port) for port in program.inputs],
         "outputs": [_port(port) for port in program.outputs],
+        "optimized": program.optimized,
         "notes": program.notes,
         "weights": [
             {

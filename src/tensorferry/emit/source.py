@@ -11,6 +11,7 @@ from tensorferry.emit.literals import literal
 from tensorferry.emit.members import Members
 from tensorferry.graph.ir import STRING, Port, Program, Target
 from tensorferry.runtime.fixed_batch import fixed_batch
+from tensorferry.runtime.inference import OptimizedModule
 from tensorferry.runtime.module import ConvertedModule
 
 _DOCSTRING = '"""A PyTorch port, written by tensorferry and yours to edit. `load()` returns it with its weights."""'
@@ -45,7 +46,7 @@ class Source:
 def write_source(program: Program) -> Source:
     members, functions, body = Members(program.graph), Functions(), Writer()
     forward = Forward(program.graph, program.inputs, members, functions)
-    body.line(0, f"class Model({functions.name(ConvertedModule)}):")
+    body.line(0, f"class Model({functions.name(OptimizedModule if program.optimized else ConvertedModule)}):")
     body.line(1, "def __init__(self) -> None:")
     write_constructor(body, program, forward.arguments, members, functions)
     body.line()

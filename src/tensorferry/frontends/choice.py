@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from tensorferry.errors import TensorferryError
 from tensorferry.formats.frameworks import Found, find_framework
 from tensorferry.formats.model_files import open_model
+from tensorferry.formats.remote import local_model
+from tensorferry.formats.remote_urls import Url, locate
 from tensorferry.graph.ir import Program
 from tensorferry.graph.trainable import TrainableChoice
 
@@ -29,9 +31,13 @@ def read_program(path: str | os.PathLike[str], selection: Selection, choice: Tra
 
 
 def describe_model(path: str | os.PathLike[str], selection: Selection) -> dict[str, Any]:
-    found = find_framework(path)
-    model, options = _arguments(found, selection)
-    report: dict[str, Any] = _module(found, "inspection").describe_model(model, **options)
+    with local_model(path) as local:
+        found = find_framework(local)
+        model, options = _arguments(found, selection)
+        report: dict[str, Any] = _module(found, "inspection").describe_model(model, **options)
+    if isinstance(url := locate(path), Url):
+        for key in ("file", "refusal"):
+            report[key] = report[key] and report[key].replace(str(local), url)
     return report
 
 

@@ -203,6 +203,9 @@ class Program:
     source: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     fixed_batch: FixedBatch | None = None
+    # If not, its permutes are the author's own, and read best where they are.
+    is_channels_last: bool = True
+    optimized: bool = False  # for inference only
 
 
 def apply_layout(tensor: torch.Tensor, steps: Sequence[LayoutStep]) -> torch.Tensor:

@@ -24,6 +24,7 @@ def convert(
     outputs: options.Outputs = None,
     trainable: Annotated[Patterns, typer.Option(help="Weights to make parameters, by original name: 'head/*'.")] = None,
     frozen: Annotated[Patterns, typer.Option(help="Weights to make buffers, by original name.")] = None,
+    optimize: options.Optimize = False,
     rules: options.Rules = None,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -42,6 +43,7 @@ def convert(
             outputs=split_commas(outputs),
             trainable=split_commas(trainable),
             frozen=split_commas(frozen),
+            optimize=optimize,
             force=force,
         )
     trained, fixed = (
