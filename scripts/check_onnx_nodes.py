@@ -99,13 +99,25 @@ def is_random(case):
     return not ops.isdisjoint(_RANDOM_OPS) or ("Dropout" in ops and len(inputs) == 3 and inputs[1] > 0 and inputs[2])
 
 
-def judge(case, path, verbose):
+def as_exported(case):
+    """The case's model as exporters write one: the first input has free sizes, and the others are stored."""
+    model = copy.deepcopy(case.model)
+    for position, (port, given) in enumerate(zip(model.graph.input, case.data_sets[0][0], strict=True)):
+        if position and port.type.HasField("tensor_type"):
+            model.graph.initializer.append(numpy_helper.from_array(plain(given), port.name))
+        for size in port.type.tensor_type.shape.dim if position == 0 else ():
+            size.Clear()
+    return model
+
+
+def judge(case, model, path, verbose):
     """The verdict, and what it rests on."""
-    path.write_bytes(case.model.SerializeToString())
+    path.write_bytes(model.SerializeToString())
     try:
         module = tensorferry.load(path)
         for inputs, outputs in case.data_sets:
-            results = module(*copy.deepcopy(plain(list(inputs))))
+            given = dict(zip((port.name for port in model.graph.input), plain(list(inputs)), strict=True))
+            results = module(*copy.deepcopy([given[name] for name in module.input_names]))
             for port, expected in zip(case.model.graph.output, outputs, strict=True):
                 compare(plain(results[port.name]), plain(expected), case, check_values=not is_random(case))
     except MismatchError as mismatch:
@@ -136,6 +148,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="parts of case names, with * and ?; all cases if there are none")
     parser.add_argument("--cache", type=Path, help="a file of your own that keeps the generated cases between runs")
+    parser.add_argument("--as-exported", action="store_true", help="free the first input's sizes, and store the others")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     parser.add_argument(
         "--write", action="store_true", help=f"rewrite {LISTED.name}, unless a case crashes or is wrong"
@@ -149,7 +162,8 @@ def main():
     verdicts = {}
     with tempfile.TemporaryDirectory() as folder:
         for case in sorted(cases, key=lambda case: case.name):
-            verdict, reason = verdicts[case.name] = judge(case, Path(folder) / "model.onnx", options.verbose)
+            model = as_exported(case) if options.as_exported else case.model
+            verdict, reason = verdicts[case.name] = judge(case, model, Path(folder) / "model.onnx", options.verbose)
             if verdict != "match":
                 print(f"{verdict:9}{case.name}: {reason:.240}", flush=True)
     counts = Counter(verdict for verdict, _ in verdicts.values())

@@ -124,7 +124,7 @@ def _squeeze(build: Builder, input: Value, dim: Any = None) -> Value | None:
 
 
 def _checked_squeeze(build: Builder, x: Value, dim: Any) -> Value | None:
-    return _squeeze(build, x, dim[0]) if len(dim) == 1 else None
+    return _squeeze(build, x, dim[0]) if isinstance(dim, list | tuple) and len(dim) == 1 else None
 
 
 def _cast(build: Builder, x: Value, dtype: torch.dtype) -> Value | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import torch
 
 from tensorferry.graph import targets
 from tensorferry.graph.inference import evaluate
-from tensorferry.graph.ir import INT, PYTHON, Node, Shape, Target, Value, is_literal, map_leaves, values_in
+from tensorferry.graph.ir import INT, PYTHON, Node, Target, Value, is_literal, map_leaves, values_in
 from tensorferry.runtime import reductions
 
 if TYPE_CHECKING:
@@ -63,41 +62,6 @@ def size_of(build: Builder, value: Value, dim: int) -> int | Value:
     if value.sizes is not None and -len(value.sizes) <= dim < len(value.sizes):
         return value.sizes[dim]
     return build.call_python(INT, targets.size, value, dim % value.rank if value.rank else dim)
-
-
-def traced_size(value: Value, dim: int, checked: Mapping[Value, Shape]) -> int | Value | None:
-    """A size that is certain although the shape is not, since an earlier call or a `checked` input fixes it."""
-    if not value.rank or not -value.rank <= dim < value.rank:
-        return None
-    # From the end, as broadcasting counts.
-    dim = dim % value.rank - value.rank
-    while value.sizes is None and value not in checked:
-        node = value.node
-        if node is None or value.rank is None or -dim > value.rank:
-            return None
-        if node.target is torch.reshape and isinstance(shape := node.args["shape"], tuple):
-            return shape[dim] if is_natural(shape[dim]) else None
-        if node.target is torch.permute and is_literal(order := node.args["dims"]):
-            value, dim = node.args["input"], order[dim] % len(order) - len(order)
-        elif node.target is torch.unsqueeze and isinstance(added := node.args["dim"], int):
-            added = added % value.rank - value.rank
-            if dim == added:
-                return 1
-            value, dim = node.args["input"], dim + (dim < added)
-        elif node.target is operator.matmul and dim == -1 and (node.args["b"].rank or 0) >= 2:
-            value = node.args["b"]
-        elif targets.traits(node.target).elementwise and (source := _broadcast_source(node, dim)) is not None:
-            value = source
-        else:
-            return None
-    return (checked[value] if value.sizes is None else value.sizes)[dim]
-
-
-def _broadcast_source(node: Node, dim: int) -> Value | None:
-    """The operand that alone decides the size of an axis, counted from the end."""
-    spanning = [x for x in node.inputs() if x.dtype not in (INT, PYTHON) and (x.rank is None or x.rank >= -dim)]
-    wide = [x for x in spanning if x.sizes is None or x.sizes[dim] != 1]
-    return next((x for x in wide if x.sizes is not None), wide[0] if len(wide) == 1 else None)
 
 
 def is_natural(item: Any, depth: int = 8) -> bool:

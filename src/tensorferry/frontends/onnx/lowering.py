@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -128,8 +128,9 @@ class Scope:
     def _lower_node(self, build: Builder, node: OnnxNode, wanted: set[int]) -> Sequence[Typed | None]:
         inputs = [self._find(build, name) if name else None for name in node.inputs]
         definition = self.conversion.definitions.of(node, self.opsets)
-        if definition.function is not None:
-            return self._call(build, definition.function, inputs, wanted)
+        if (function := definition.function) is not None:
+            self._refuse_other_attributes({*function.attribute, *(a.name for a in function.attribute_proto)})
+            return self._call(build, function, inputs, wanted)
         if not definition.exists:
             raise UnsupportedError(f"{build.origins[0].node!r} is defined through {node.op}, which has no rule.")
         try:
@@ -138,8 +139,10 @@ class Scope:
                 return self._apply(definition, self._view(build, definition.schema, inputs, types, wanted))
             assert definition.schema is not None
             return self._expand(build, definition.schema, inputs, types, wanted)
-        except TensorferryError:
-            raise
+        except TensorferryError as error:
+            if str(error).startswith("node "):
+                raise
+            raise type(error)(f"{node}: {error}") from error
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise UnsupportedError(
                 f"{node}: its inputs or attributes are not valid ({type(error).__name__}: {error})."
@@ -171,8 +174,7 @@ class Scope:
         wanted: set[int],
     ) -> list[Typed | None]:
         """Lower the function by which the standard defines the op."""
-        if unknown := [a.name for a in self.node.proto.attribute if a.name not in schema.attributes]:
-            raise UnsupportedError(f"{self.node}: its schema has no attribute {unknown[0]!r}.")
+        self._refuse_other_attributes(schema.attributes)
         certain = [x and Typed(x.value, x.type._replace(shape=certain_shape(x.value))) for x in inputs]
         function = standard_function(schema, self.node, certain, self.opsets[self.node.domain])
         results = self._call(build, function, inputs, wanted)
@@ -180,6 +182,10 @@ class Scope:
             if result is not None and not kind.containers:
                 assume(result.value, shape=kind.shape)
         return results
+
+    def _refuse_other_attributes(self, known: Collection[str]) -> None:
+        if other := next((a.name for a in self.node.proto.attribute if a.name not in known), None):
+            raise UnsupportedError(f"{self.node}: it has attribute {other!r}, which its definition lacks.")
 
     def _call(
         self, build: Builder, function: FunctionProto, inputs: list[Typed | None], wanted: set[int]

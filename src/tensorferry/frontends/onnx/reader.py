@@ -55,7 +55,8 @@ def lower_model(model: ModelProto, path: Path, interface: Interface, choice: Tra
     choice.refuse_unused_patterns()
     ports = [_returned(build, interface, name, typed) for name, typed in zip(interface.outputs, results, strict=True)]
     source: dict[str, Any] = {"kind": KIND, "file": path.name, "signature": None, "tags": [], "opsets": opsets}
-    return Program(build.graph, [port for _, port in fed.values()], ports, source, fixed_batch=conversion.fixed_batch)
+    inputs = [port for _, port in fed.values()]
+    return Program(build.graph, inputs, ports, source, fixed_batch=conversion.fixed_batch, is_channels_last=False)
 
 
 def _refuse_gaps(gaps: dict[str, Gap]) -> None:

@@ -12,6 +12,7 @@ from tensorferry.graph.passes.layers import recover_layers
 from tensorferry.graph.passes.layout import sink_permute
 from tensorferry.graph.passes.linear import recover_linear
 from tensorferry.graph.passes.norms import recover_norm
+from tensorferry.graph.passes.other_norms import recover_group_norm, recover_rms_norm
 from tensorferry.graph.passes.plain_calls import use_plain_call
 from tensorferry.graph.passes.recurrent import recover_recurrent
 from tensorferry.graph.passes.recurrent_calls import recover_recurrent_calls
@@ -22,10 +23,12 @@ def improve(program: Program) -> None:
     graph = program.graph
     prune(graph)
     recover_recurrent(program)
-    rewrite(graph, drop_unit_axis, recover_dilation, recover_norm, recover_activation, recover_attention)
+    norms = (recover_norm, recover_group_norm, recover_rms_norm)
+    rewrite(graph, drop_unit_axis, recover_dilation, *norms, recover_activation, recover_attention)
     # Norms come first, since a frozen one is arithmetic on constants.
     rewrite(graph, fold_arithmetic, recover_linear)
-    rewrite(graph, sink_permute)
+    if program.is_channels_last:
+        rewrite(graph, sink_permute)
     rewrite(graph, absorb_bias, absorb_padding)
     rewrite(graph, use_plain_call)
     allow_empty_reshapes(graph)

@@ -89,10 +89,11 @@ def _query_and_key(build: Builder, scores: Any) -> tuple[Value, Value, float] | 
     if len(width) != 1 or sorted(query.axes) != sorted(query_axes) or sorted(key.axes) != sorted(key_axes):
         return None
     plain_query, query_scale = _without_scale(query.value)
-    if scale * query_scale <= 0:
+    plain_key, key_scale = _without_scale(key.value)
+    if (scale := scale * query_scale * key_scale) <= 0:
         return None
     arranged = _arranged(build, _Operand(plain_query, query.axes), query_axes)
-    return arranged, _arranged(build, key, key_axes), scale * query_scale
+    return arranged, _arranged(build, _Operand(plain_key, key.axes), key_axes), scale
 
 
 def _without_scale(value: Value) -> tuple[Value, float]:

@@ -10,13 +10,14 @@ from torch import nn
 
 from tensorferry.graph.builder import Builder
 from tensorferry.graph.ir import Graph, Layer, LayoutStep, Node, Program, Target, Value, Weight, hashable, is_literal
+from tensorferry.graph.passes.other_norms import is_filler
 from tensorferry.graph.passes.plain_calls import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, compact
 from tensorferry.graph.rewrite import rewrite
 from tensorferry.graph.simplify import inverse
 from tensorferry.graph.views import View, shape_after, view_of
 from tensorferry.runtime import layers as adjustments
 from tensorferry.runtime.indexing import gather
-from tensorferry.runtime.normalization import batch_norm, unfused_batch_norm
+from tensorferry.runtime.normalization import batch_norm, normalize_instances, unfused_batch_norm
 
 ASSUMED_MOMENTUM = 0.01  # Keras's default, 0.99, as torch counts
 _CONVOLUTIONS: dict[Target, Target] = dict(
@@ -27,6 +28,7 @@ _CONVOLUTIONS: dict[Target, Target] = dict(
     )
 )
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_INSTANCE_NORMS = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}
 _CHANNEL_DROPOUTS: dict[tuple[int | None, tuple[int, ...]], Target] = {
     (3, (2,)): nn.Dropout1d,
     (4, (2, 3)): nn.Dropout2d,
@@ -69,6 +71,8 @@ class _Recovery:
             layer = self._linear(node)
         elif node.target is F.layer_norm:
             layer = self._layer_norm(node)
+        elif node.target in (F.group_norm, normalize_instances, F.rms_norm, F.prelu):
+            layer = self._scaled(node)
         elif node.target is adjustments.dropout:
             layer = self._dropout(node)
         elif node.target is gather and (layer := self._embedding(node)):
@@ -109,6 +113,27 @@ class _Recovery:
         if "bias" in node.args:
             return self._layer(node, nn.LayerNorm, args, options, {"weight": 1.0, "bias": node.args["bias"]})
         return Layer(nn.LayerNorm, node.origins[-1].scope, args, options | {"elementwise_affine": False})
+
+    def _scaled(self, node: Node) -> Layer | None:
+        """The layers that have a stored scale, and perhaps a bias."""
+        args, x = node.args, next(iter(node.args.values()))
+        weights: dict[str, Any] = {name: args[name] for name in ("weight", "bias") if isinstance(args.get(name), Value)}
+        if "weight" not in weights or not (sizes := weights["weight"].sizes):
+            return None
+        if node.target is F.prelu:
+            return self._layer(node, nn.PReLU, sizes, {}, weights)
+        options = {"eps": args["eps"]} if "eps" in args else {}
+        if node.target is F.rms_norm:
+            return self._layer(node, nn.RMSNorm, (sizes[0] if len(sizes) == 1 else sizes,), options, weights)
+        weights.setdefault("bias", 0.0)
+        if node.target is F.group_norm:
+            return self._layer(node, nn.GroupNorm, (args["num_groups"], *sizes), options, weights)
+        # Unlike a group norm, torch's instance norm refuses a single position.
+        if x.rank in _INSTANCE_NORMS and set(x.shape[2:]) != {1}:
+            if is_filler(args["weight"], 1) and is_filler(args["bias"], 0):
+                return Layer(_INSTANCE_NORMS[x.rank], node.origins[-1].scope, sizes, options)
+            return self._layer(node, _INSTANCE_NORMS[x.rank], sizes, options | {"affine": True}, weights)
+        return self._layer(node, nn.GroupNorm, (*sizes, *sizes), options, weights)
 
     def _embedding(self, node: Node) -> Layer | None:
         table, indices = node.args["x"], node.args["indices"]
@@ -209,7 +234,8 @@ def _undo(build: Builder, value: Value, shape: tuple[int, ...], steps: tuple[Lay
 
 def _path(node: Node, weights: list[Weight]) -> tuple[str, ...]:
     """The scope that the weights share. The op's own scope adds the models that the layer is nested in."""
-    scopes = [weight.path[:-1] for weight in weights if weight.is_variable] or [weights[0].path[:-1]]
+    named = next((weight for weight in weights if weight.path), weights[0])
+    scopes = [weight.path[:-1] for weight in weights if weight.is_variable] or [named.path[:-1]]
     shared = tuple(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*scopes, strict=False)))
     around = node.origins[-1].scope
     if not shared:

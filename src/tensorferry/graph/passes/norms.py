@@ -137,7 +137,7 @@ def _with_affine(build: Builder, normalized: Value, name: str, vector: Any) -> V
 def _layer_norm_from_batch_norm(build: Builder, normalized: Value, shape: Any) -> Value | None:
     """Keras 2 reshapes to (1, rows, width, 1), and normalizes each row as a channel."""
     found = match(normalized, (normalize_batch, (torch.reshape, "x", "grid"), "ones", "zeros", "eps"))
-    if found is None or not _is_filled(found["ones"], 1) or not _is_filled(found["zeros"], 0):
+    if found is None or not is_filled(found["ones"], 1) or not is_filled(found["zeros"], 0):
         return None
     x, grid = found["x"], found["grid"]
     if not isinstance(shape, tuple) or not len(shape) == x.rank == own_sizes(x, shape):
@@ -151,7 +151,7 @@ def _layer_norm_from_batch_norm(build: Builder, normalized: Value, shape: Any) -
     return None
 
 
-def _is_filled(value: Value, number: int) -> bool:
+def is_filled(value: Value, number: int) -> bool:
     if value.constant is not None:
         return bool((value.constant == number).all())
     filled = value.made_by(torch.full)

@@ -13,14 +13,31 @@ from tensorferry.frontends.onnx.ops import ANY_TYPE, ORDERS, REAL, WRAPS, loweri
 from tensorferry.graph import sizes
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast, elementwise
+from tensorferry.graph.views import view_of
 from tensorferry.rules import Choice, Input
 from tensorferry.rules.arguments import WIDE_UNSIGNED
+from tensorferry.rules.op import Op
 from tensorferry.runtime import arithmetic
 
-A, B = Input(0), Input(1)
 _LARGEST_FLOAT32 = 3.4028e38  # a little less, as attributes are rounded to their shortest decimals
 
-register("Add:7,13,14", operator.add, WRAPS, a=A, b=B)
+
+class Operand(Input):
+    """An input of an elementwise op. Exporters write many a plain number as a nameless vector of one."""
+
+    def resolve(self, op: Op) -> Any:
+        x = op.input(self.key)
+        is_number = x.is_float and x.constant is not None and x.constant.numel() == 1
+        is_nameless = (view := view_of(x)) is None or not view.weight.path
+        if is_number and is_nameless and any(y.constant is None and (y.rank or 0) >= x.rank for y in op.inputs):
+            return op.call(torch.reshape, x, ())
+        return x
+
+
+A, B = Operand(0), Operand(1)
+
+# What is added may be the bias of a layer with one output.
+register("Add:7,13,14", operator.add, WRAPS, a=Input(0), b=Input(1))
 register("Sub:7,13,14", operator.sub, WRAPS, a=A, b=B)
 register("Mul:7,13,14", operator.mul, WRAPS, a=A, b=B)
 register("Neg:6,13", operator.neg, a=A)
@@ -37,7 +54,7 @@ register(
     left=Choice("direction", LEFT=True, RIGHT=False),
 )
 
-for _target in (torch.abs, torch.sign, torch.square, torch.fmod, torch.maximum, torch.minimum, F.relu6):
+for _target in (torch.abs, torch.sign, torch.square, torch.fmod, torch.copysign, torch.maximum, torch.minimum, F.relu6):
     elementwise(_target)
 for _target in (arithmetic.float_sign, arithmetic.truncate_div, arithmetic.truncate_mod, arithmetic.mixed_power):
     elementwise(_target)
@@ -59,7 +76,9 @@ def sign(op: OnnxOp) -> Value:
 
 @lowering("Div:7,13,14", WRAPS)
 def divide(op: OnnxOp) -> Value:
-    a, b = op.inputs
+    a, b = A.resolve(op), B.resolve(op)
+    if a.is_float and a.rank == 0 and a.constant is not None and a.constant == 1:
+        return op.call(torch.reciprocal, b)
     if a.is_float:
         return op.call(operator.truediv, a, b)
     if op.element(0) == "uint64":
@@ -81,7 +100,9 @@ def modulo(op: OnnxOp) -> Value:
     if op.element(0) == "uint64":
         return op.call(arithmetic.divide_uint64, a, b, remainder=True)
     if not truncates:
-        return op.call(operator.mod, a, b)
+        remainder = op.call(operator.mod, a, b)
+        # Even a remainder of 0 has the divisor's sign.
+        return op.call(torch.copysign, remainder, b) if a.is_float else remainder
     return op.call(torch.fmod if a.is_float else arithmetic.truncate_mod, a, b)
 
 

@@ -6,11 +6,11 @@ import torch
 
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import ANY_TYPE, COMPARES, FLOAT8, MOVES, ORDERS, lowering, register
+from tensorferry.frontends.onnx.ops.arithmetic import A, B, Operand
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast, elementwise
 from tensorferry.rules import Input
 
-A, B = Input(0), Input(1)
 _INFINITY_TESTS = {(1, 1): torch.isinf, (1, 0): torch.isposinf, (0, 1): torch.isneginf}
 
 register("Equal:7,11,13,19", operator.eq, COMPARES, a=A, b=B)
@@ -22,7 +22,7 @@ register("And:7", operator.and_, a=A, b=B)
 register("Or:7", operator.or_, a=A, b=B)
 register("Xor:7", operator.xor, a=A, b=B)
 register("Not:1", operator.invert, a=A)
-register("Where:9,16", torch.where, MOVES, condition=Input(0), input=Input(1), other=Input(2))
+register("Where:9,16", torch.where, MOVES, condition=Input(0), input=Operand(1), other=Operand(2))
 
 for _target in (torch.isnan, *_INFINITY_TESTS.values()):
     elementwise(_target)

@@ -21,7 +21,6 @@ _REVISIONS = "11,16,19,21,23,24,25"
 # Small enough to index most axes, when the body runs on stand-ins.
 _COUNTER_EXAMPLES = (1, 2)
 
-targets.declare(sequences.sequence_of, varies=True)
 targets.declare(sequences.record_step, varies=True)
 
 

@@ -5,13 +5,18 @@ import torch
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import ANY_TYPE, lowering
 from tensorferry.graph.ir import INT, LIST, OPTIONAL, Value
+from tensorferry.graph.targets import declare
 from tensorferry.rules import Ignore
 from tensorferry.runtime import sequences
+
+# A loop fills its own list in place, so two are never merged.
+declare(sequences.sequence_of, varies=True)
+declare(sequences.split_to_sequence, infers=False)
 
 
 @lowering("SequenceConstruct:11 SequenceEmpty:11", ANY_TYPE, Ignore("dtype"))
 def construct(op: OnnxOp) -> Value:
-    return op.build.call_python(LIST, sequences.sequence_of, list(op.inputs))
+    return op.build.call_python(LIST, sequences.sequence_of, *[list(op.inputs)] if op.inputs else [])
 
 
 @lowering("SequenceLength:11", ANY_TYPE)
@@ -22,7 +27,7 @@ def length(op: OnnxOp) -> Value:
 @lowering("SequenceAt:11", ANY_TYPE)
 def item(op: OnnxOp) -> Value:
     items, position = op.input(0), op.scalar("position")
-    listed: list[Value] = made.args["items"] if (made := items.made_by(sequences.sequence_of)) else []
+    listed: list[Value] = made.args.get("items", []) if (made := items.made_by(sequences.sequence_of)) else []
     if isinstance(position, int) and -len(listed) <= position < len(listed):
         return listed[position]
     return op.call(sequences.sequence_at, items, position)

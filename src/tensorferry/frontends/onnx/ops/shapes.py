@@ -9,9 +9,10 @@ import torch
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import ANY_TYPE, MOVES, lowering
 from tensorferry.graph import targets
-from tensorferry.graph.inference import assume
+from tensorferry.graph.inference import STAND_INS, assume
 from tensorferry.graph.ir import INT, PYTHON, Value, is_literal
-from tensorferry.graph.sizes import is_natural, traced_size
+from tensorferry.graph.sizes import is_natural
+from tensorferry.graph.traced_sizes import traced_size
 from tensorferry.runtime import shapes, slicing
 from tensorferry.runtime.indexing import squeeze_axes
 
@@ -28,6 +29,15 @@ def size(op: OnnxOp, x: Value, dim: int) -> Any:
 
 def is_one(op: OnnxOp, x: Value, dim: int) -> bool:
     return traced_size(x, dim, op.context.conversion.checked_shapes) == 1
+
+
+def _starts_free(x: Value, strictly: bool = True) -> bool:
+    """Whether the first size follows a free size of the inputs or, `strictly`, is one."""
+    if not x.shape or x.shape[0] is not None:
+        return False
+    if x.examples is None:
+        return x.node is None
+    return not strictly or x.examples[0].shape[0] == STAND_INS[0]
 
 
 @lowering("Shape:1,13,15,19,21,23,24,25", ANY_TYPE)
@@ -53,7 +63,7 @@ def reshape(op: OnnxOp) -> Value:
     x, wanted, allows_zero = op.input(0), op.integers("shape"), op.attr("allowzero", 0)
     if isinstance(wanted, Value):
         return op.call(torch.reshape if allows_zero else slicing.reshape_keeping, x, wanted)
-    if wanted and isinstance(wanted[0], int) and wanted[0] > 0 and (x.rank or 0) > 1 and x.shape[0] is None:
+    if wanted and is_literal(wanted) and wanted[0] > 0 and (x.rank or 0) > 1 and _starts_free(x, -1 in wanted):
         op.context.note_fixed_batch(wanted[0])
     if not allows_zero:
         # Where a tensor's size is 0, the shape has to be empty anyway. Numbers from the data may mean "keep".
@@ -145,7 +155,7 @@ def tile(op: OnnxOp) -> Value:
 @lowering("Concat:4,11,13", MOVES)
 def concat(op: OnnxOp) -> Value:
     axis, rank = op.attr("axis"), op.inputs[0].rank
-    if rank and axis % rank and any(x.shape and x.shape[0] is None and x.examples for x in op.inputs):
+    if rank and axis % rank and any(map(_starts_free, op.inputs)):
         for sizes in (x.sizes for x in op.inputs if x.sizes):
             op.context.note_fixed_batch(sizes[0])
     return op.call(torch.cat, list(op.inputs), axis)
