@@ -53,6 +53,7 @@ def test_slices_across_shards(tmp_path):
     save_slice(shards[2], "4 3 0,3:1,2", array[:3, 1:])
     for path in (tmp_path, tmp_path / "c-7", tmp_path / "c-7-?????-of-00003", shards[1]):
         np.testing.assert_array_equal(read_checkpoint(path)["w"], array)
+    assert read_checkpoint(tmp_path).index_files == shards
     save_slice(shards[2], "4 3 0,3:1,1", array[:3, 1:2])
     with pytest.raises(FormatError, match="9 of its 12"):
         read_checkpoint(tmp_path)["w"]
