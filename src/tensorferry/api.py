@@ -78,7 +78,7 @@ def convert(
         program = translate(local, signature, tags, inputs, outputs, trainable, frozen, optimize)
         source = write_source(program)
         description = manifest(program, source)
-        with new_folder(out, force=force) as folder:
+        with new_folder(out, entry="model.py", force=force) as folder:
             write_folder(folder, source, description)
     return description
 

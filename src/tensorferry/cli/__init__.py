@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import signal
 import sys
 from typing import Annotated
 
@@ -42,8 +43,12 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # A polite kill then removes unfinished outputs, as Ctrl-C does.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         build_app()(arguments, prog_name="tensorferry")
     except (TensorferryError, OSError) as error:
         print_error(str(error))
         sys.exit(2)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
