@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tensorferry.formats.schemas import message_class
-from tensorferry.records import FeatureList, FixedLen, RecordError, VarLen, _core, read_records, scanning
+from tensorferry.records import FeatureList, FixedLen, Ragged, RecordError, VarLen, _core, read_records, scanning
 from tensorferry.records.batching import BatchDecoder
 from tensorferry.records.blocks import Block
 
@@ -177,6 +177,8 @@ def check_messages(random):
         theirs = parse_with_protobuf(record)
         assert theirs is False or ours == theirs, record
 
+    if None not in parsed:
+        check_tagged_columns(random, records, parsed)
     spec = random_spec(random, speller)
     batches, good, fault = BatchDecoder(scanning.Source([]), spec, len(records)).decode([block_of(records)])
     for index, example in enumerate(parsed):
@@ -189,6 +191,26 @@ def check_messages(random):
         assert good > index, fault
         assert {key: row_of(batches[0][key], spec[key], index) for key in spec} == expected, records[index]
     assert fault is None
+
+
+def check_tagged_columns(random, records, parsed):
+    """The form that Arrow takes: bytes end to end, and each cell with its kind, whatever kind was wanted."""
+    keys = sorted({(name, bool(is_list)) for maps in parsed for is_list in (0, 1) for name in maps[is_list]})
+    wanted = [random.choice(list(DTYPES.values())) for _ in keys]
+    layouts = tuple(
+        (name.encode("utf-8", "surrogateescape"), dtype, None, is_list, b"")
+        for (name, is_list), dtype in zip(keys, wanted, strict=True)
+    )
+    _, columns, fault = _core.decode_columns([block_of(records)], layouts, True, _core.Pool(), True, True)
+    assert fault is None
+    for (name, is_list), dtype, (values, offsets, _, kinds) in zip(keys, wanted, columns, strict=True):
+        if dtype == "bytes":
+            values = np.fromiter((row.tobytes() for row in Ragged(*values).rows()), object)
+        steps = [maps[1].get(name, []) if is_list else [maps[0].get(name, (None, []))] for maps in parsed]
+        cells = [cell for row in steps for cell in row]
+        assert [[None, *DTYPES.values()][kind] for kind in kinds] == [found for found, _ in cells]
+        expected = [content if found == dtype else [] for found, content in cells]
+        assert [comparable(row) for row in Ragged(values, offsets).rows()] == expected
 
 
 def random_spec(random, speller):

@@ -121,7 +121,7 @@ def test_numpy_reading_imports_no_torch_and_exits_with_a_read_open(write):
 import sys
 from tensorferry import records
 readers = [records.read_records(sys.argv[1]), records.read_examples(sys.argv[1]), records.read_batches(sys.argv[1], 2)]
-print(len([next(reader) for reader in readers]), {"torch", "tensorflow"} & set(sys.modules))
+print(len([next(reader) for reader in readers]), {"torch", "tensorflow", "pyarrow", "fsspec"} & set(sys.modules))
 """
     assert run_python(code, write({"id": i} for i in range(50_000))) == "3 set()\n"
 

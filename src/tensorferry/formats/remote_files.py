@@ -190,6 +190,13 @@ def new_output(path: str, *, force: bool = False) -> Iterator[Path]:
             raise OutputError(f"{path} could not be written: it {error.problem}. {error.advice}") from None
 
 
+def remove_output(path: str) -> None:
+    if not isinstance(path, Url):
+        Path(path).unlink(missing_ok=True)
+    elif path.is_file():
+        path.ask(lambda filesystem, target: filesystem.rm_file(target))
+
+
 def _upload(filesystem: Any, source: str, target: str) -> None:
     if filesystem.async_impl:  # These are the object stores, where an object appears whole or not at all.
         filesystem.put_file(source, target)

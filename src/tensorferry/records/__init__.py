@@ -1,8 +1,9 @@
-"""Read and write TFRecord files. Only the names that give tensors import torch, and only when they are used."""
+"""Read and write TFRecord files. Only the names that need torch, pyarrow or Ray import it, when they are used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tensorferry.records.arrow import read_arrow, read_ray
 from tensorferry.records.batching import read_batches
 from tensorferry.records.decoders import Image, RawBytes, SerializedTensor
 from tensorferry.records.errors import DamageWarning, FeatureError, RecordError, TruncatedError
@@ -10,6 +11,8 @@ from tensorferry.records.index import write_index
 from tensorferry.records.ragged import Ragged
 from tensorferry.records.reading import read_examples, read_records, read_sequence_examples
 from tensorferry.records.spec import FeatureList, FixedLen, VarLen
+from tensorferry.records.tfds.folder import TfdsInfo, tfds_info
+from tensorferry.records.tfds.reading import read_tfds
 from tensorferry.records.writing import RecordWriter
 
 if TYPE_CHECKING:
@@ -31,12 +34,17 @@ __all__ = [
     "RecordWriter",
     "SerializedTensor",
     "TfRecordReader",
+    "TfdsInfo",
     "TruncatedError",
     "VarLen",
+    "read_arrow",
     "read_batches",
     "read_examples",
+    "read_ray",
     "read_records",
     "read_sequence_examples",
+    "read_tfds",
+    "tfds_info",
     "write_index",
 ]
 

@@ -5,7 +5,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Bytes: TypeAlias = NDArray[np.uint8]
-_Offsets: TypeAlias = NDArray[np.int64] | None
 
 class _Block(Protocol):
     @property
@@ -48,8 +47,13 @@ def copy_frames(block: _Block, target: _Bytes, start: int) -> NDArray[np.void]:
 
 def frame(payload: bytes) -> bytes: ...
 def decode_columns(
-    blocks: Sequence[_Block], layouts: tuple[tuple[bytes, str, int | None, bool, bytes], ...], closed: bool, pool: Pool
-) -> tuple[int, list[tuple[NDArray[Any], _Offsets, _Offsets]], tuple[str, Any, str | None, int] | None]:
+    blocks: Sequence[_Block],
+    layouts: tuple[tuple[bytes, str, int | None, bool, bytes], ...],
+    closed: bool,
+    pool: Pool,
+    packed: bool = False,
+    tagged: bool = False,
+) -> tuple[int, list[tuple[Any, ...]], tuple[str, Any, str | None, int] | None]:
     """Verify and decode records up to the first fault.
 
     A layout is a name, a dtype, the values in a cell (None for any number), whether it is a feature list, and the
@@ -57,6 +61,10 @@ def decode_columns(
 
     Returns the number of good records; for each layout the values, the offsets of cells in them and the offsets of
     records in those; and the fault: its name, the layout's index or the unexpected name, the dtype and count found.
+
+    With `packed`, bytes values are not objects, but one array of them all and the offsets in it. With `tagged`, a cell
+    of any number of values is empty if it has another kind, and a fourth array has each cell's kind, as its field
+    number in Feature, or 0.
     """
 
 class MalformedError(Exception): ...

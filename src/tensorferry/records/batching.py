@@ -122,22 +122,36 @@ class BatchDecoder:
         return max(1, min(_MOST_BATCHES_AT_ONCE, _MOST_BYTES_AT_ONCE // max(batch_bytes, 1)))
 
     def _explain(self, place: Place, fault: str, subject: Any, dtype: str | None, count: int) -> RecordError:
-        if fault == "checksum":
-            return bad_checksum(place)
-        if fault == "malformed":
-            return not_an_example(place)
-        if fault == "unexpected":
-            problem, advice = (
-                f"has a feature {subject!r} that the first records lack",
-                "Pass a spec, with or without it.",
-            )
-        else:
-            problem, advice = _describe_misfit(self._columns[subject], fault, dtype, count)
-        if self._inferred:
-            advice = f"The spec was inferred from the first records. {advice}"
-        if fault != "kind":
-            advice += " `tensorferry records schema` prints a spec that fits all records."
-        return FeatureError.at(place, problem, advice)
+        return explain_fault(self._columns, place, fault, subject, dtype, count, inferred=self._inferred)
+
+
+def explain_fault(
+    columns: Sequence[Column],
+    place: Place,
+    fault: str,
+    subject: Any,
+    dtype: str | None,
+    count: int,
+    *,
+    inferred: bool = False,
+) -> RecordError:
+    """The error for a fault that the core reports."""
+    if fault == "checksum":
+        return bad_checksum(place)
+    if fault == "malformed":
+        return not_an_example(place)
+    if fault == "unexpected":
+        problem, advice = (
+            f"has a feature {subject!r} that the first records lack",
+            "Pass a spec, with or without it.",
+        )
+    else:
+        problem, advice = _describe_misfit(columns[subject], fault, dtype, count)
+    if inferred:
+        advice = f"The spec was inferred from the first records. {advice}"
+    if fault != "kind":
+        advice += " `tensorferry records schema` prints a spec that fits all records."
+    return FeatureError.at(place, problem, advice)
 
 
 def _describe_misfit(column: Column, fault: str, dtype: str | None, count: int) -> tuple[str, str]:

@@ -4,25 +4,27 @@ import hashlib
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tensorferry.errors import FormatError, TensorferryError
-from tensorferry.records.batching import Batch, BatchDecoder
+from tensorferry.errors import TensorferryError
+from tensorferry.records.batching import Batch
 from tensorferry.records.blocks import Block
-from tensorferry.records.epoch import Bookmark, Files, Marked, after_skipping, in_order, shuffled
-from tensorferry.records.index import count_records
-from tensorferry.records.inference import infer_spec
-from tensorferry.records.paths import Paths, find_files
+from tensorferry.records.contents import Contents, ExampleContents, StepContents, TfdsContents
+from tensorferry.records.epoch import Bookmark, Files, Marked, OpenLane, after_skipping, in_order, shuffled
+from tensorferry.records.paths import Paths, absolute, require_regular, sizes_of
 from tensorferry.records.pipeline import choose_threads, ordered_map
 from tensorferry.records.scanning import DamageLog, OnDamage, Source
+from tensorferry.records.selection import select, warn_of_tfds_folder
 from tensorferry.records.sharding import Reader, random_for, shares_by_count, shares_by_size
-from tensorferry.records.spec import Spec, checked_count, checked_spec
+from tensorferry.records.spec import Spec, checked_count
 from tensorferry.records.tensors import to_shared_tensors, to_tensors
+from tensorferry.records.tfds.folder import Folder
 
 _STATE_VERSION = 1  # Raise it when the order of records changes, as well as when the keys do.
 _EPOCH, _EPOCH_WAS_SET, _WORKERS_ARE_READING = range(3)
@@ -36,6 +38,9 @@ class RecordDataset(IterableDataset[Batch]):
 
     `shuffle` mixes records in a buffer of `shuffle_bytes` for each worker. `equal_batches` gives every rank `len()`
     full batches, and drops the `dropped_records` that are left over; it counts the records first.
+
+    With `split`, `paths` is a TFDS folder, and batches are nested dicts; `features` and `decode_images` are as in
+    `read_tfds`. With `steps`, a row is one step of an episode: give True, or the sequence's name if not "steps".
     """
 
     def __init__(
@@ -52,11 +57,20 @@ class RecordDataset(IterableDataset[Batch]):
         equal_batches: bool = False,
         on_damage: OnDamage = "raise",
         threads: int | None = None,
+        split: str | None = None,
+        steps: bool | str = False,
+        features: Iterable[str] | None = None,
+        decode_images: bool | Iterable[str] = True,
     ) -> None:
-        self._paths = [os.path.abspath(path) for path in find_files(paths)]
-        if special := next((path for path in self._paths if not os.path.isfile(path)), None):
-            raise FormatError(f"{special} is not a regular file, and a data set must read its files more than once.")
-        self._sizes = [os.path.getsize(path) for path in self._paths]
+        if split is None and (steps or features is not None or decode_images is not True):
+            split = "train"
+        if split is None and spec is None:
+            warn_of_tfds_folder(paths)
+        selection = select(paths, split)
+        self._paths = [absolute(path) for path in selection.paths]
+        self._selection = selection._replace(paths=self._paths)
+        require_regular(self._paths, "a data set must read its files more than once")
+        self._sizes = sizes_of(self._paths)
         self._batch_size = checked_count("batch_size", batch_size)
         self._shuffle_bytes = checked_count("shuffle_bytes", shuffle_bytes) if shuffle else 0
         self._seed = checked_count("seed", seed, least=-(2**63))
@@ -69,8 +83,20 @@ class RecordDataset(IterableDataset[Batch]):
                 "equal_batches cannot hold if records are skipped. Repair the files with `tensorferry records salvage`."
             )
 
-        self._inferred = spec is None
-        self.spec = self._infer_spec() if spec is None else checked_spec(spec)
+        self._contents: Contents
+        if split is None or spec is not None:
+            if steps or features is not None or decode_images is not True:
+                raise TensorferryError(
+                    "A spec reads stored keys, so steps, features and decode_images do not go with it."
+                )
+            self._contents = examples = ExampleContents(self._selection, spec, on_damage)
+            self.spec = examples.spec
+        else:
+            leaves = Folder(paths).chosen_leaves(features, decode_images)
+            self._contents = (
+                StepContents(leaves, "steps" if steps is True else steps) if steps else TfdsContents(leaves)
+            )
+            self.spec = {}
         self._counts = self._count() if equal_batches else None
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
@@ -112,8 +138,8 @@ class RecordDataset(IterableDataset[Batch]):
         """Make the next pass go on from `state`, unless `set_epoch` then chooses another epoch."""
         if state.get("version") != _STATE_VERSION or not state.keys() >= _place(0).keys():
             raise TensorferryError("This is not a RecordDataset's state, or is from another version of tensorferry.")
-        for key, value in self._identity.items():
-            if state.get(key) != value:
+        for key in (*self._identity, "slices", "steps"):
+            if state.get(key) != (value := self._identity.get(key)):
                 raise TensorferryError(
                     f"Cannot resume: the state was saved with {key} {state.get(key)}, and this data set has {value}."
                 )
@@ -144,10 +170,10 @@ class RecordDataset(IterableDataset[Batch]):
 
     def _batches(self, reader: Reader, place: dict[str, Any], *, in_worker: bool) -> Iterator[Batch]:
         source = Source(self._paths, self._on_damage)
-        decoder = BatchDecoder(source, self.spec, self._batch_size, inferred=self._inferred)
+        decoder, open_lane, screen = self._contents.open(source, self._batch_size)
         start = Bookmark(tuple(map(tuple, place["positions"])), place["window"], place["skip"])
-        files = Files(source, self._sizes, self._counts, decoder.without_malformed)
-        trail = _Trail(after_skipping(self._records(files, reader, place["epoch"], start), start.skip))
+        files = Files(source, self._selection, self._sizes, self._counts, screen)
+        trail = _Trail(after_skipping(self._records(open_lane, files, reader, place["epoch"], start), start.skip))
         # A DataLoader's workers already run ahead, and already fill the cores.
         threads = 0 if in_worker and self._threads is None else choose_threads(self._threads)
         with closing(decoder.batches(trail.blocks(), threads)) as batches:
@@ -157,15 +183,17 @@ class RecordDataset(IterableDataset[Batch]):
                 place.update(positions=[list(position) for position in positions], window=window, skip=skip)
                 yield tensors
 
-    def _records(self, files: Files, reader: Reader, epoch: int, start: Bookmark) -> Iterator[Marked]:
+    def _records(
+        self, open_lane: OpenLane, files: Files, reader: Reader, epoch: int, start: Bookmark
+    ) -> Iterator[Marked]:
         random = random_for(self._seed, epoch) if self._shuffle_bytes else None
         if self._counts is None:
-            shares = shares_by_size(self._sizes, reader, random)
+            shares = shares_by_size(self._selected_sizes(), reader, random)
         else:
             shares = shares_by_count(self._counts, self._batch_size, reader, random)
         if not self._shuffle_bytes:
-            return in_order(files, shares, start)
-        return shuffled(files, shares, start, self._shuffle_bytes, (self._seed, epoch, *reader))
+            return in_order(open_lane, files, shares, start)
+        return shuffled(open_lane, files, shares, start, self._shuffle_bytes, (self._seed, epoch, *reader))
 
     def _rank_and_world_size(self) -> tuple[int, int]:
         rank, world_size = self._given_rank
@@ -179,12 +207,14 @@ class RecordDataset(IterableDataset[Batch]):
             raise TensorferryError(f"rank must be less than world_size, but they are {rank} and {world_size}.")
         return int(rank or 0), world_size
 
-    def _infer_spec(self) -> Spec:
-        source = Source(self._paths, self._on_damage)
-        return infer_spec(source, source.blocks())[0]
+    def _selected_sizes(self) -> list[int]:
+        if not (spans := self._selection.spans):
+            return self._sizes
+        return [size * (stop - start) // total for size, (start, stop, total) in zip(self._sizes, spans, strict=True)]
 
     def _count(self) -> list[int]:
-        return list(ordered_map(count_records, iter(self._paths), choose_threads(self._threads)))
+        count = partial(self._contents.count, self._selection)
+        return list(ordered_map(count, iter(range(len(self._paths))), choose_threads(self._threads)))
 
     def _announce_drop(self) -> None:
         total, world_size = sum(self._counts or ()), self._rank_and_world_size()[1]
@@ -201,14 +231,21 @@ class RecordDataset(IterableDataset[Batch]):
     def _describe_order(self) -> dict[str, Any]:
         """All that the order of records depends on. The files may have moved to another folder."""
         files = repr([(os.path.basename(path), size) for path, size in zip(self._paths, self._sizes, strict=True)])
-        return {
-            "files": f"{len(self._paths)} (names and sizes {hashlib.sha256(files.encode()).hexdigest()[:16]})",
+        order = {
+            "files": f"{len(self._paths)} (names and sizes {_digest(files)})",
             "shuffle": bool(self._shuffle_bytes),
             "shuffle_bytes": self._shuffle_bytes,
             "seed": self._seed if self._shuffle_bytes else 0,
             "equal_batches": self._counts is not None,
             "batch_size": self._batch_size,
         }
+        if (spans := self._selection.spans) is not None:
+            records = sum(span.stop - span.start for span in spans)
+            order["slices"] = f"of {records} records ({_digest(repr(list(map(tuple, spans))))})"
+        if isinstance(self._contents, StepContents):  # The size of a step decides how many fit the buffer.
+            names = [leaf.name for leaf in self._contents.leaves]
+            order["steps"] = f"{self._contents.sequence!r} ({len(names)} features {_digest(repr(names))})"
+        return order
 
 
 class _Trail:
@@ -229,6 +266,10 @@ class _Trail:
         while self._given > self._ahead[0][1]:
             self._given -= self._ahead.popleft()[1]
         return self._ahead[0][0].after(self._given)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _place(epoch: int) -> dict[str, Any]:

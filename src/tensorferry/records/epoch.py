@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from tensorferry.errors import FormatError
+from tensorferry.formats.remote_urls import Url
 from tensorferry.records import _core
 from tensorferry.records.blocks import Block
+from tensorferry.records.paths import size_of
 from tensorferry.records.scanning import Source
+from tensorferry.records.selection import Selection
 from tensorferry.records.sharding import Share, random_for
 from tensorferry.records.streams import FRAME_OVERHEAD, Bytes
 
@@ -22,8 +25,8 @@ _LANE_BLOCK_SIZE = 256 << 10
 _TURNS_IN_WINDOW = 64
 _ROW_COST = 2 * _core.ROW.itemsize + 8  # a record's row, its copy while rows are joined, and its place in the shuffle
 
-Position: TypeAlias = tuple[int, int, int]
-"""In a lane: the index of a share, and the number and offset of a record in its file."""
+Position: TypeAlias = tuple[int, ...]
+"""In a lane: the index of a share, and the number and offset of a record in its file. Empty at the start."""
 
 
 class Bookmark(NamedTuple):
@@ -45,19 +48,24 @@ class Files:
     """The files of a data set, with what was known of them when the records were divided."""
 
     source: Source
+    selection: Selection
     sizes: Sequence[int]
     counts: Sequence[int] | None
     screen: Callable[[Iterator[Block]], Iterator[Block]]
     """Drops the records that are to be skipped."""
 
-    def blocks_of(self, share: Share, number: int, offset: int, block_size: int) -> Iterator[Block]:
-        path = self.source.paths[share.file]
-        if os.path.exists(path) and (size := os.path.getsize(path)) != self.sizes[share.file]:
+    def blocks_of(
+        self, share: Share, number: int, offset: int, block_size: int, *, whole: bool = False
+    ) -> Iterator[Block]:
+        """With `whole`, the other readers' records too."""
+        path, spans = self.source.paths[share.file], self.selection.spans
+        if (isinstance(path, Url) or os.path.exists(path)) and (size := size_of(path)) != self.sizes[share.file]:
             raise _changed(path, f"{self.sizes[share.file]} bytes", size)
-        for block in self.source.scan(share.file, number, offset, block_size):
+        first = spans[share.file].start if spans else 0
+        for block in self.selection.scan(self.source, share.file, number, offset, block_size):
             number = block.place(-1).record + 1
-            yield block if share.is_whole else block[share.holds(block.rows["number"])]
-        if self.counts and number != self.counts[share.file]:
+            yield block if whole or share.is_whole else block[share.holds(block.rows["number"] - first)]
+        if self.counts and not spans and number != self.counts[share.file]:
             raise _changed(path, f"{self.counts[share.file]} records, by count or by its index,", number)
 
 
@@ -65,17 +73,28 @@ def _changed(path: str, before: str, now: int) -> FormatError:
     return FormatError(f"{path} had {before} when the data set was made, and has {now} now. Make the data set again.")
 
 
-class Lane:
+class Lane(Protocol):
     """Reads shares one after another. Its position is just after the last record taken."""
 
-    def __init__(self, files: Files, shares: Sequence[Share], position: Position, block_size: int = 0) -> None:
-        self.position = position
-        self._blocks = self._read(files, shares, position, block_size)
-        self._share = position[0]
-        self._waiting: Block | None = None
+    position: Position
 
     def peek(self) -> Block | None:
         """The next records, or None at the end."""
+
+    def take(self, count: int) -> Block: ...
+
+
+OpenLane: TypeAlias = Callable[[Files, Sequence[Share], Position, int], Lane]
+
+
+class RecordLane:
+    def __init__(self, files: Files, shares: Sequence[Share], position: Position, block_size: int) -> None:
+        self.position = position or (0, 0, 0)
+        self._blocks = self._read(files, shares, self.position, block_size)
+        self._share = self.position[0]
+        self._waiting: Block | None = None
+
+    def peek(self) -> Block | None:
         if not self._waiting:
             self._share, self._waiting = next(self._blocks, (self._share, None))
         return self._waiting
@@ -96,19 +115,19 @@ class Lane:
             number = offset = 0
 
 
-def in_order(files: Files, shares: Sequence[Share], start: Bookmark) -> Iterator[Marked]:
-    lane = Lane(files, shares, start.positions[0] if start.positions else (0, 0, 0))
+def in_order(open_lane: OpenLane, files: Files, shares: Sequence[Share], start: Bookmark) -> Iterator[Marked]:
+    lane = open_lane(files, shares, start.positions[0] if start.positions else (), 0)
     while block := lane.peek():
         yield Bookmark((lane.position,)), lane.take(len(block))
 
 
 def shuffled(
-    files: Files, shares: Sequence[Share], start: Bookmark, buffer_bytes: int, keys: Sequence[int]
+    open_lane: OpenLane, files: Files, shares: Sequence[Share], start: Bookmark, buffer_bytes: int, keys: Sequence[int]
 ) -> Iterator[Marked]:
     """Fill a window from several files, and give it out in random order while the next one fills."""
     count = min(len(shares), _MOST_LANES)
-    positions = start.positions or [(0, 0, 0)] * count
-    lanes = [Lane(files, shares[lane::count], positions[lane], _LANE_BLOCK_SIZE) for lane in range(count)]
+    positions = start.positions or [()] * count
+    lanes = [open_lane(files, shares[lane::count], positions[lane], _LANE_BLOCK_SIZE) for lane in range(count)]
     pieces: Iterator[Marked] = iter(())
     number = start.window
     while True:

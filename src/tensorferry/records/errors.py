@@ -36,6 +36,10 @@ class TruncatedError(RecordError):
     """The file ends inside a record or a compressed stream, as when its writer is still running or was killed."""
 
 
+class BrokenOffError(RecordError):
+    """A remote read could not go on. Nothing is known to be wrong with the record."""
+
+
 class FeatureError(RecordError):
     """A record is intact, but its features do not fit what was asked for."""
 

@@ -1,36 +1,37 @@
 """Indexes in DALI's format: one line a record, with its offset and its size, framing included."""
 
-import os
+import io
 import warnings
 from contextlib import closing, suppress
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError, UnsupportedError
-from tensorferry.outputs import new_file
+from tensorferry.formats.remote_files import new_output, read_whole
+from tensorferry.formats.remote_urls import locate
 from tensorferry.records import _core
-from tensorferry.records.paths import PathLike
+from tensorferry.records.paths import PathLike, is_file, is_same_file, with_ending
+from tensorferry.records.random_access import RandomAccess
 from tensorferry.records.reading import intact_blocks
 from tensorferry.records.scanning import Source
-from tensorferry.records.streams import FRAME_OVERHEAD, HEADER_SIZE, Progress, RawFile
+from tensorferry.records.streams import FRAME_OVERHEAD, HEADER_SIZE, Progress, open_file
 
 _SPOT_CHECKS = 64
 
 
 def write_index(path: PathLike, output: PathLike | None = None, *, force: bool = False) -> int:
     """Index one uncompressed file, verifying it, and return its number of records. The default output is PATH.idx."""
-    return write_index_with_progress(os.fspath(path), output, force, None)
+    return write_index_with_progress(locate(path), output, force, None)
 
 
 def write_index_with_progress(path: str, output: PathLike | None, force: bool, progress: Progress | None) -> int:
     require_uncompressed(path)
-    output = f"{path}.idx" if output is None else output
-    if os.path.exists(output) and os.path.samefile(path, output):
+    output = with_ending(path, ".idx") if output is None else locate(output)
+    if is_same_file(path, output):
         raise FormatError(f"{output} is the record file itself. Give the index another name.")
     count = 0
-    with new_file(output, force=force) as staged, staged.open("w", newline="\n") as stream:
+    with new_output(output, force=force) as staged, staged.open("w", newline="\n") as stream:
         for block in intact_blocks(Source([path], progress=progress)):
             entries = zip(block.rows["offset"].tolist(), (block.rows["size"] + FRAME_OVERHEAD).tolist(), strict=True)
             stream.writelines(f"{offset} {size}\n" for offset, size in entries)
@@ -40,10 +41,10 @@ def write_index_with_progress(path: str, output: PathLike | None, force: bool, p
 
 def find_index(path: str) -> str | None:
     """The index beside a file, under our name for it or those that DALI's examples and the tfrecord package use."""
-    names = [f"{path}.idx"]
-    if Path(path).suffix in (".tfrecord", ".tfrecords"):
-        names += [str(Path(path).with_suffix(suffix)) for suffix in (".idx", ".tfindex")]
-    return next(filter(os.path.isfile, names), None)
+    names = [with_ending(path, ".idx")]
+    for own in filter(path.endswith, (".tfrecord", ".tfrecords")):
+        names += [with_ending(path, suffix, own) for suffix in (".idx", ".tfindex")]
+    return next(filter(is_file, names), None)
 
 
 def count_records(path: str) -> int:
@@ -67,13 +68,15 @@ def read_offsets(path: str, index: str) -> NDArray[np.int64]:
     gaps = np.flatnonzero((entries[:, 0] != offsets[:-1]) | (np.diff(offsets) < FRAME_OVERHEAD) | (offsets[1:] < 0))
     if gaps.size:
         raise stale_index(path, index, f"entry {gaps[0]} is not a record that follows on from the one before it")
-    if offsets[-1] != (size := os.path.getsize(path)):
-        raise stale_index(path, index, f"it covers {offsets[-1]} bytes, and the file has {size}")
-    with open(path, "rb", buffering=0) as file:
-        for number in np.linspace(0, len(entries) - 1, min(len(entries), _SPOT_CHECKS), dtype=np.int64):
-            header = np.frombuffer(os.pread(file.fileno(), HEADER_SIZE, offsets[number]), np.uint8)
-            if _core.claimed_size(header) != entries[number, 1] - FRAME_OVERHEAD:
-                raise stale_index(path, index, f"record {number} is not at byte {offsets[number]} with the size given")
+    file = RandomAccess(path)
+    if offsets[-1] != file.size:
+        raise stale_index(path, index, f"it covers {offsets[-1]} bytes, and the file has {file.size}")
+    numbers = np.linspace(0, len(entries) - 1, min(len(entries), _SPOT_CHECKS), dtype=np.int64)
+    headers = np.zeros((len(numbers), HEADER_SIZE), np.uint8)
+    file.fill(list(zip(offsets[numbers].tolist(), headers, strict=True)))
+    for number, header in zip(numbers, headers, strict=True):
+        if _core.claimed_size(header) != entries[number, 1] - FRAME_OVERHEAD:
+            raise stale_index(path, index, f"record {number} is not at byte {offsets[number]} with the size given")
     return offsets
 
 
@@ -91,7 +94,7 @@ def stale_index(path: str, index: str, evidence: str) -> FormatError:
 
 
 def require_uncompressed(path: str) -> None:
-    with closing(RawFile(path)) as file:
+    with closing(open_file(path, block_size=HEADER_SIZE)) as file:
         if file.compression:
             raise UnsupportedError(
                 f"{path} is compressed with {file.compression}, so its records cannot be reached by offset. Use "
@@ -101,7 +104,8 @@ def require_uncompressed(path: str) -> None:
 
 def _read_entries(index: str) -> NDArray[np.int64]:
     try:
-        with open(index, encoding="utf-8-sig") as lines, warnings.catch_warnings(action="ignore"):  # of an empty file
+        lines = io.TextIOWrapper(io.BytesIO(read_whole(index)), encoding="utf-8-sig")
+        with warnings.catch_warnings(action="ignore"):  # of an empty file
             entries = np.loadtxt(lines, np.int64, ndmin=2)
     except OSError as error:
         raise FormatError(f"{index} cannot be read: {error.strerror}.") from error

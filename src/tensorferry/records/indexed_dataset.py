@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from tensorferry.errors import FormatError, TensorferryError
+from tensorferry.errors import TensorferryError
+from tensorferry.formats.remote_urls import locate
 from tensorferry.records import _core
 from tensorferry.records.batching import BatchDecoder
 from tensorferry.records.blocks import Block
 from tensorferry.records.errors import Place, RecordError, TruncatedError, not_an_example
 from tensorferry.records.index import find_index, read_offsets, require_uncompressed, scan_offsets, stale_index
-from tensorferry.records.paths import PathLike, Paths, find_files
+from tensorferry.records.paths import PathLike, Paths, absolute, find_files
 from tensorferry.records.ragged import Ragged
+from tensorferry.records.random_access import RandomAccess
 from tensorferry.records.scanning import Source
 from tensorferry.records.spec import Spec, checked_spec
 from tensorferry.records.streams import FRAME_OVERHEAD, HEADER_SIZE, Bytes
@@ -33,7 +35,8 @@ class IndexedDataset(Dataset[dict[str, Any]]):
     def __init__(
         self, paths: Paths, spec: Spec | None = None, *, index: PathLike | Sequence[PathLike] | None = None
     ) -> None:
-        self._paths = [os.path.abspath(path) for path in find_files(paths)]
+        self._paths = [absolute(path) for path in find_files(paths)]
+        self._files = [RandomAccess(path) for path in self._paths]
         self._indexes = _choose_indexes(self._paths, index)
         self._offsets = []
         for path, index_path in zip(self._paths, self._indexes, strict=True):
@@ -65,16 +68,16 @@ class IndexedDataset(Dataset[dict[str, Any]]):
     def _read(self, numbers: Sequence[int]) -> Block:
         frames = [self._locate(number) for number in numbers]
         data = np.empty(sum(size for *_, size in frames), np.uint8)
-        rows, start = [], 0
+        rows: list[tuple[int, int, int, int, int]] = []
+        start = 0
         for file, run in groupby(frames, key=operator.itemgetter(0)):
-            try:
-                with open(self._paths[file], "rb", buffering=0) as stream:
-                    for _, number, offset, size in run:
-                        self._read_frame(stream.fileno(), file, number, offset, data[start : start + size])
-                        rows.append((start + HEADER_SIZE, size - FRAME_OVERHEAD, file, number, offset))
-                        start += size
-            except OSError as error:
-                raise FormatError(f"{self._paths[file]} cannot be read: {error.strerror}.") from error
+            requests, first = [], len(rows)
+            for _, number, offset, size in run:
+                requests.append((offset, data[start : start + size]))
+                rows.append((start + HEADER_SIZE, size - FRAME_OVERHEAD, file, number, offset))
+                start += size
+            for row, (_, frame), filled in zip(rows[first:], requests, self._files[file].fill(requests), strict=True):
+                self._check_frame(*row[2:], frame, filled)
         block, fault = Block(data, np.array(rows, _core.ROW), self._paths).intact_part()
         if fault:
             raise fault
@@ -90,13 +93,10 @@ class IndexedDataset(Dataset[dict[str, Any]]):
         offset, end = self._offsets[file][number : number + 2].tolist()
         return file, number, offset, end - offset
 
-    def _read_frame(self, descriptor: int, file: int, number: int, offset: int, frame: Bytes) -> None:
+    def _check_frame(self, file: int, number: int, offset: int, frame: Bytes, filled: int) -> None:
         place = Place(self._paths[file], number, offset)
-        filled = 0
-        while filled < len(frame):
-            if not (count := os.preadv(descriptor, [frame[filled:].data], offset + filled)):
-                raise TruncatedError.at(place, "is gone: the file shrank after the data set was made")
-            filled += count
+        if filled < len(frame):
+            raise TruncatedError.at(place, "is gone: the file shrank after the data set was made")
         if _core.claimed_size(frame) != len(frame) - FRAME_OVERHEAD:
             index = self._indexes[file]
             advice = stale_index(place.path, index, "they disagree here") if index else "Make the data set again."
@@ -109,7 +109,7 @@ def _choose_indexes(paths: list[str], index: PathLike | Sequence[PathLike] | Non
     given = [index] if isinstance(index, str | os.PathLike) else list(index)
     if len(given) != len(paths):
         raise TensorferryError(f"index must name one index for each of the {len(paths)} files, not {len(given)}.")
-    return [os.fspath(path) for path in given]
+    return [locate(path) for path in given]
 
 
 def _parse(block: Block, index: int, record: bytes) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import base64
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +10,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError, OutputError
+from tensorferry.formats.remote_urls import RemoteError, locate
 from tensorferry.records import _core
-from tensorferry.records.errors import RecordError
+from tensorferry.records.errors import BrokenOffError, RecordError
 from tensorferry.records.index import find_index, verify_index
 from tensorferry.records.inference import Survey, parse_either
-from tensorferry.records.paths import shard_names
+from tensorferry.records.paths import is_same_file, shard_names
 from tensorferry.records.reading import intact_blocks, parse_each
 from tensorferry.records.scanning import Source
 from tensorferry.records.streams import Progress
@@ -52,14 +52,16 @@ def check(path: str, progress: Progress, *, examples: bool) -> Findings:
             findings.records = sum(map(len, intact_blocks(source)))
         if not findings.faults and (index := find_index(path)):
             verify_index(path, index)
+    except (RemoteError, BrokenOffError):
+        raise  # The check could not be made, which is not a fault of the file.
     except FormatError as error:
         findings.add(error)
     return findings
 
 
 def salvage(paths: Sequence[str], output: str, progress: Progress, *, compression: str | None, force: bool) -> Findings:
-    for target in filter(os.path.exists, shard_names(output) or [output]):
-        if any(os.path.samefile(target, path) for path in paths):
+    for target in shard_names(locate(output)) or [locate(output)]:
+        if any(is_same_file(target, path) for path in paths):
             raise OutputError(f"{target} is one of the inputs, and what is skipped would be lost. Choose another name.")
     findings = Findings()
     with RecordWriter(output, compression=compression, force=force) as writer:

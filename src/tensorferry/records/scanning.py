@@ -10,15 +10,24 @@ from typing import Literal, TypeAlias
 from tensorferry.errors import TensorferryError
 from tensorferry.records import _core
 from tensorferry.records.blocks import Block
-from tensorferry.records.errors import SALVAGE_ADVICE, DamageWarning, Place, RecordError, TruncatedError, bad_checksum
+from tensorferry.records.errors import (
+    SALVAGE_ADVICE,
+    BrokenOffError,
+    DamageWarning,
+    Place,
+    RecordError,
+    TruncatedError,
+    bad_checksum,
+)
 from tensorferry.records.streams import (
     FRAME_OVERHEAD,
     HEADER_SIZE,
     NO_BYTES,
     Progress,
-    RawFile,
     Stream,
     StreamError,
+    TransferError,
+    open_file,
     open_stream,
 )
 
@@ -71,7 +80,7 @@ class Source:
     def scan(self, file: int, number: int = 0, offset: int = 0, block_size: int = 0) -> Iterator[Block]:
         """The blocks of one file, from the record of this number, which begins at this offset."""
         block_size = block_size or BLOCK_SIZE
-        with closing(RawFile(self.paths[file], self.progress)) as raw:
+        with closing(open_file(self.paths[file], self.progress, block_size)) as raw:
             self._latest = stream = open_stream(raw, offset, block_size, self.pool)
             try:
                 yield from _Scan(self, file, stream, number, offset, block_size).blocks()
@@ -155,6 +164,8 @@ class _Scan:
         self._data = buffer[:filled]
 
     def _meet_early_end(self, frame_size: int | None) -> None:
+        if isinstance(self._failure, TransferError):
+            raise BrokenOffError.at(self._place(), str(self._failure), self._failure.advice)
         if self._failure:
             kind = TruncatedError if self._failure.cut_short else RecordError
             self._meet_damage(kind, str(self._failure), ends_file=True)

@@ -7,7 +7,7 @@ import io
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +15,8 @@ from isal import igzip_lib
 from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError
+from tensorferry.formats.remote_files import RemoteFile
+from tensorferry.formats.remote_urls import RemoteError, Url
 from tensorferry.records import _core
 from tensorferry.records.read_ahead import ReadAhead
 
@@ -40,10 +42,47 @@ class StreamError(Exception):
         self.cut_short = cut_short
 
 
-class RawFile:
-    """A file or a pipe as it is stored, which notices if it shrinks. `progress` is told of each byte read."""
+class TransferError(StreamError):
+    """The fault is not in the file, so it is never skipped as damage."""
 
-    def __init__(self, path: str, progress: Progress | None = None) -> None:
+    def __init__(self, failure: RemoteError) -> None:
+        super().__init__(f"was not read: the file {failure.problem}")
+        self.advice = failure.advice
+
+
+class RawFile(ABC):
+    """A file as it is stored. It is read from `position` on, and `progress` is told of each byte."""
+
+    progress: Progress | None
+    position: int
+    size_at_open: int | None
+    head: bytes
+    compression: str
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def size(self) -> int | None:
+        """None for a pipe."""
+
+    @abstractmethod
+    def read_into(self, target: memoryview) -> int: ...
+
+    def advance(self, count: int) -> None:
+        self.position += count
+        if self.progress:
+            self.progress(count)
+
+
+def open_file(path: str, progress: Progress | None = None, block_size: int = _COMPRESSED_READ) -> RawFile:
+    return FetchedFile(path, progress, block_size) if isinstance(path, Url) else LocalFile(path, progress)
+
+
+class LocalFile(RawFile):
+    """A file or a pipe, which notices if it shrinks."""
+
+    def __init__(self, path: str, progress: Progress | None) -> None:
         self.progress = progress
         try:
             self._file = io.FileIO(path)
@@ -61,7 +100,6 @@ class RawFile:
         self._file.close()
 
     def size(self) -> int | None:
-        """None for a pipe."""
         status = os.fstat(self._file.fileno())
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
@@ -78,10 +116,41 @@ class RawFile:
         self.advance(count)
         return count
 
-    def advance(self, count: int) -> None:
-        self.position += count
-        if self.progress:
-            self.progress(count)
+
+class FetchedFile(RawFile):
+    """A remote object. Threads fetch a few pieces ahead, each of two blocks."""
+
+    def __init__(self, url: Url, progress: Progress | None, block_size: int) -> None:
+        self.progress = progress
+        self._remote = RemoteFile(url)
+        self._piece_size = max(2 * block_size, HEADER_SIZE)
+        self._pieces: Generator[bytes, None, None] = self._remote.pieces(0, self._piece_size)
+        self._piece, self._piece_start = memoryview(next(self._pieces, b"")), 0
+        self.size_at_open = self._remote.size
+        self.head = bytes(self._piece[:HEADER_SIZE])
+        self.position = len(self.head)
+        self.compression = _compression_of(self.head)
+
+    def close(self) -> None:
+        self._pieces.close()
+        self._remote.close()
+
+    def size(self) -> int:
+        return self._remote.size
+
+    def read_into(self, target: memoryview) -> int:
+        start = self.position - self._piece_start
+        if not 0 <= start <= len(self._piece):
+            self._pieces = self._remote.pieces(self.position, self._piece_size)
+        if not 0 <= start < len(self._piece) and self.position < self._remote.size:
+            try:
+                self._piece, self._piece_start, start = memoryview(next(self._pieces)), self.position, 0
+            except RemoteError as error:
+                raise TransferError(error) from None
+        part = self._piece[start : start + len(target)]
+        target[: len(part)] = part
+        self.advance(len(part))
+        return len(part)
 
 
 class Stream(ABC):
@@ -120,6 +189,8 @@ class Stream(ABC):
 def open_stream(file: RawFile, offset: int, buffer_size: int, pool: _core.Pool) -> Stream:
     if file.compression:
         return CompressedStream(file, offset)
+    if not isinstance(file, LocalFile):
+        return FetchedStream(file, offset)
     return PipeStream(file) if file.size_at_open is None else PlainStream(file, offset, buffer_size, pool)
 
 
@@ -132,8 +203,17 @@ class PipeStream(Stream):
         return self._copy_unread(target) or self.file.read_into(target.data)
 
 
+class FetchedStream(Stream):
+    def __init__(self, file: RawFile, offset: int) -> None:
+        super().__init__(file)
+        file.position = offset
+
+    def read_into(self, target: Bytes) -> int:
+        return self.file.read_into(target.data)
+
+
 class PlainStream(Stream):
-    def __init__(self, file: RawFile, offset: int, buffer_size: int, pool: _core.Pool) -> None:
+    def __init__(self, file: LocalFile, offset: int, buffer_size: int, pool: _core.Pool) -> None:
         super().__init__(file)
         file.position = offset
         self._ahead = ReadAhead(file.descriptor, file.size_at_open or 0, buffer_size, pool)

@@ -40,6 +40,8 @@ def to_shared_tensors(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _convert(value: Any, tensor_of: Callable[[NDArray[Any]], torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {key: _convert(inner, tensor_of) for key, inner in value.items()}
     if isinstance(value, Ragged):
         return Ragged(_convert(value.values, tensor_of), tensor_of(value.offsets))
     if not isinstance(value, np.ndarray) or value.dtype.kind in "SU":

@@ -11,7 +11,8 @@ from typing import Any, Self
 from isal import isal_zlib
 
 from tensorferry.errors import OutputError, TensorferryError
-from tensorferry.outputs import new_file
+from tensorferry.formats.remote_files import new_output, remove_output
+from tensorferry.formats.remote_urls import locate
 from tensorferry.records import _core
 from tensorferry.records.encoding import encode_example, encode_sequence_example
 from tensorferry.records.paths import PathLike, shard_names
@@ -32,14 +33,14 @@ class RecordWriter:
     def __init__(self, path: PathLike, *, compression: str | None = None, force: bool = False) -> None:
         self._shards: list[_Shard] = []
         self._failed = False
-        name = os.path.expanduser(path)
+        name = locate(path)
         compression = _choose_compression(name, compression)
         self.paths = shard_names(name) or [name]
         self.count = 0
         self._force = force
         buffer_size = min(_BUFFER_PER_FILE, _BUFFER_IN_ALL // len(self.paths))
         with ExitStack() as outputs:
-            staged = [outputs.enter_context(new_file(target, force=force)) for target in self.paths]
+            staged = [outputs.enter_context(new_output(target, force=force)) for target in self.paths]
             self._shards = [_Shard(file, compression, buffer_size) for file in staged]
             self._outputs = outputs.pop_all()
 
@@ -78,7 +79,7 @@ class RecordWriter:
             # Renames are not atomic as a set. The first shard goes first and comes back last, so that a crash between
             # them leaves a set that is plainly incomplete, and never old shards mixed with new ones.
             if len(self.paths) > 1 and self._force:
-                Path(self.paths[0]).unlink(missing_ok=True)
+                remove_output(self.paths[0])
         self._shards = []
         self._outputs.close()
 

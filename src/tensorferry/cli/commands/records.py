@@ -1,12 +1,10 @@
-"""`tensorferry records`: look into, check, index and salvage TFRecord files."""
+"""`tensorferry records`: look into, check, index, salvage and export TFRecord files."""
 
 import base64
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import StrEnum
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,13 +12,14 @@ import typer
 from tensorferry.cli.options import Force, Json
 from tensorferry.cli.terminal import print_json, print_table, print_text, print_warning, printable, progress_bar
 from tensorferry.errors import FormatError, TensorferryError
-from tensorferry.outputs import refuse_existing
 
 if TYPE_CHECKING:
     from tensorferry.records.inference import FeatureSummary
     from tensorferry.records.inspection import Findings
 
-Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, globs, folders or name@N.")]
+Paths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Files, globs, folders or name@N, local or as URLs.")
+]
 
 _VALUES_SHOWN = 8
 _CHARACTERS_SHOWN = 60
@@ -33,8 +32,8 @@ class Compression(StrEnum):
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="Look into, check, index and salvage TFRecord files.")
-    for command in (head, count, schema, check, index, salvage):
+    group = typer.Typer(no_args_is_help=True, help="Look into, check, index, salvage and export TFRecord files.")
+    for command in (head, count, schema, check, index, salvage, export):
         group.command()(command)
     app.add_typer(group, name="records")
 
@@ -143,21 +142,24 @@ def check(
 def index(
     paths: Paths,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="The index of a single file. Default: FILE.idx.")
+        str | None, typer.Option("-o", "--output", help="The index of a single file. Default: FILE.idx.")
     ] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write an index in DALI's format for each uncompressed file."""
+    from tensorferry.formats.remote_files import refuse_existing_output
+    from tensorferry.formats.remote_urls import locate
     from tensorferry.records.index import require_uncompressed, write_index_with_progress
+    from tensorferry.records.paths import with_ending
 
     files = _find(paths)
     if output and len(files) > 1:
         raise TensorferryError(f"--output names one index, but there are {len(files)} files. Leave it out.")
-    targets = {path: output or Path(f"{path}.idx") for path in files}
+    targets = {path: locate(output) if output else with_ending(path, ".idx") for path in files}
     for path, target in targets.items():
         require_uncompressed(path)
-        refuse_existing(target, force=force)
+        refuse_existing_output(target, force=force)
     with _reading("Indexing", files) as advance:
         written = [
             {"path": path, "index": str(target), "records": write_index_with_progress(path, target, force, advance)}
@@ -179,9 +181,10 @@ def salvage(
     as_json: Json = False,
 ) -> None:
     """Copy every intact record to a new file, and list what was skipped."""
+    from tensorferry.formats.remote_urls import locate
     from tensorferry.records import inspection
 
-    files = _find(paths)
+    files, output = _find(paths), locate(output)
     with _reading("Salvaging", files) as advance:
         found = inspection.salvage(files, output, advance, compression=compression, force=force)
     if as_json:
@@ -192,14 +195,43 @@ def salvage(
         print_text(f"Wrote {_amount(found.records, 'record')} to {printable(output)}, and skipped {skipped}.")
 
 
+def export(
+    paths: Paths,
+    output: Annotated[str, typer.Option("-o", "--output", help="The Parquet file to write.")],
+    split: Annotated[
+        str | None, typer.Option("--split", help="The split of a TFDS folder, or a slice of it: train, train[:10%].")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write every value of every record to one Parquet file, with one schema over all shards."""
+    from tensorferry.formats.remote_urls import locate
+    from tensorferry.records.selection import is_tfds_folder, select
+    from tensorferry.records.tables import parquet
+
+    source, output = paths[0] if len(paths) == 1 else paths, locate(output)
+    if split is None and is_tfds_folder(source):
+        print_warning("This is a TFDS folder, and all its splits go into the one file. --split chooses one.")
+    selection = select(source, split)
+    with _reading("Exporting", selection.paths, passes=2) as advance:
+        records, columns = parquet.export(selection, output, advance, force=force)
+    if as_json:
+        print_json({"output": output, "records": records, "columns": columns})
+    else:
+        print_table(["Column", "Type"], columns.items())
+        print_text(f"\nWrote {_amount(records, 'record')} to {printable(output)}.")
+
+
 def _find(paths: list[str]) -> list[str]:
     from tensorferry.records.paths import find_files
 
     return find_files(paths)
 
 
-def _reading(description: str, files: list[str]) -> AbstractContextManager[Callable[[int], None]]:
-    return progress_bar(description, sum(map(os.path.getsize, files)) or None, in_bytes=True)
+def _reading(description: str, files: list[str], passes: int = 1) -> AbstractContextManager[Callable[[int], None]]:
+    from tensorferry.records.paths import sizes_of
+
+    return progress_bar(description, passes * sum(sizes_of(files)) or None, in_bytes=True)
 
 
 def _amount(number: int, noun: str) -> str:

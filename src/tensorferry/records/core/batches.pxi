@@ -17,8 +17,10 @@ cdef class TableBuilder:
     cdef Pool pool
     cdef list storages
     cdef size_t rows
+    cdef bint packed, tagged
 
-    def __cinit__(self, tuple layouts, bint closed, Pool pool, size_t rows, size_t payload_bytes):
+    def __cinit__(self, tuple layouts, bint closed, Pool pool, size_t rows, size_t payload_bytes, bint packed, bint tagged):
+        self.packed, self.tagged = packed, tagged
         self.pool = pool
         self.storages = []
         self.table.closed = closed
@@ -46,6 +48,9 @@ cdef class TableBuilder:
         cdef size_t capacity = likely_bytes if column.feature.wanted != KIND_INT64 else 8 * likely_bytes
         if count is None:
             self.start_offsets(&column.cell_ends, rows)
+            if self.tagged:
+                column.tagged = True
+                self.storages.append(start_vector(&column.kinds, self.pool, rows))
         if is_list:
             self.start_offsets(&column.row_ends, rows)
         elif count is not None:
@@ -82,9 +87,15 @@ cdef class TableBuilder:
             count = (<int64_t *>column.cell_ends.data)[cells]
         else:
             count = cells * column.cell_size // item_size(kind)
-        if kind == KIND_BYTES:
-            return bytes_array(<Span *>column.feature.values.data, count), cell_ends, row_ends
-        return vector_array(&column.feature.values, count, number_type(kind)), cell_ends, row_ends
+        if kind != KIND_BYTES:
+            values = vector_array(&column.feature.values, count, number_type(kind))
+        elif self.packed:
+            values = packed_bytes(<Span *>column.feature.values.data, count, self.pool)
+        else:
+            values = bytes_array(<Span *>column.feature.values.data, count)
+        if column.tagged:
+            return values, cell_ends, row_ends, vector_array(&column.kinds, cells, cnp.NPY_UINT8)
+        return values, cell_ends, row_ends
 
     cdef tuple fault(self, Status status):
         cdef Column *column = self.table.at_fault
@@ -95,7 +106,7 @@ cdef class TableBuilder:
         return FAULT_NAMES[status], column - self.table.columns, KIND_NAMES[column.misfit.found], column.misfit.count
 
 
-def decode_columns(blocks, tuple layouts not None, bint closed, Pool pool not None):
+def decode_columns(blocks, tuple layouts not None, bint closed, Pool pool not None, bint packed=False, bint tagged=False):
     cdef list all_frames = [Frames(block) for block in blocks]
     cdef Frames frames
     cdef size_t rows = 0, payload_bytes = 0, i
@@ -103,7 +114,7 @@ def decode_columns(blocks, tuple layouts not None, bint closed, Pool pool not No
         rows += frames.count
         payload_bytes += frames.payload_bytes
 
-    cdef TableBuilder builder = TableBuilder(layouts, closed, pool, rows, payload_bytes)
+    cdef TableBuilder builder = TableBuilder(layouts, closed, pool, rows, payload_bytes, packed, tagged)
     cdef Status status = DECODED
     cdef PyObject **items = PySequence_Fast_ITEMS(all_frames)
     cdef size_t block_count = len(all_frames)

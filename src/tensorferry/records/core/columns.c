@@ -67,7 +67,10 @@ static Status end_cell(Column *column) {
     if (feature->found == KIND_NONE) status = merge_feature(feature, column->fallback);
     if (status != DECODED) return status;
 
-    if (feature->found != KIND_NONE && feature->found != feature->wanted) {
+    if (column->tagged) {
+        uint8_t kind = (uint8_t)feature->found;
+        if (append(&column->kinds, &kind, 1) != DECODED) return NO_MEMORY;
+    } else if (feature->found != KIND_NONE && feature->found != feature->wanted) {
         note_misfit(column, WRONG_KIND);
     } else if (column->cell_size != ANY_SIZE) {
         if (feature->found == KIND_NONE) note_misfit(column, MISSING);
@@ -99,6 +102,7 @@ static Status read_list_entry(Column *column, Span entry) {
     column->cells = column->cells_before_row;
     column->feature.start = column->size_before_row;
     if (column->cell_size == ANY_SIZE) column->cell_ends.size = (column->cells + 1) * sizeof(int64_t);
+    if (column->tagged) column->kinds.size = column->cells;
     column->misfit.status = DECODED;
     clear_feature(&column->feature);
 

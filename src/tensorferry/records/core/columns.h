@@ -25,6 +25,8 @@ typedef struct Column {
     Vector row_ends;  /* for lists: int64 count of cells after each record */
     size_t cells, cells_before_row, size_before_row; /* for lists */
     Misfit misfit;
+    bool tagged;  /* for ANY_SIZE: a cell of another kind is no fault, and has no values */
+    Vector kinds; /* if tagged: the Kind found in each cell, a byte each */
 } Column;
 
 typedef struct {

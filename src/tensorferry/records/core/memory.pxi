@@ -167,6 +167,22 @@ cdef cnp.ndarray bytes_array(const Span *spans, size_t count):
     return array
 
 
+cdef tuple packed_bytes(const Span *spans, size_t count, Pool pool):
+    """The spans end to end, and the offset of each there."""
+    cdef cnp.ndarray offsets = new_array(count + 1, cnp.NPY_INT64)
+    cdef int64_t *starts = <int64_t *>cnp.PyArray_DATA(offsets)
+    cdef size_t i
+    starts[0] = 0
+    for i in range(count):
+        starts[i + 1] = starts[i] + span_size(spans[i])
+    cdef cnp.ndarray data = pool.take(starts[count])
+    cdef uint8_t *target = <uint8_t *>cnp.PyArray_DATA(data)
+    with nogil:
+        for i in range(count):
+            memcpy(target + starts[i], spans[i].at, span_size(spans[i]))
+    return data, offsets
+
+
 cdef void fill_bytes(PyObject **items, const Span *spans, size_t count) noexcept nogil:
     cdef size_t i
     for i in range(count):

@@ -77,6 +77,8 @@ cdef extern from "columns.h" nogil:
         Vector cell_ends
         Vector row_ends
         Misfit misfit
+        cbool tagged
+        Vector kinds
 
     ctypedef struct Table:
         Column *columns

@@ -1,0 +1,82 @@
+"""Read a TFDS folder one example at a time."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tensorferry.records import _core
+from tensorferry.records.blocks import Block
+from tensorferry.records.paths import PathLike
+from tensorferry.records.pipeline import choose_threads, ordered_map
+from tensorferry.records.scanning import OnDamage, Source
+from tensorferry.records.selection import Selection
+from tensorferry.records.tfds.decoding import TfdsDecoder, nested
+from tensorferry.records.tfds.folder import Folder
+
+# Records are decoded a group at a time. Images grow as they are decoded, so a group is small.
+_GROUP_RECORDS = 256
+_GROUP_BYTES = 512 << 10
+_MOST_GROUP_THREADS = 2
+_TASK_BYTES = 128 << 10  # of stored images; less is not worth handing to another thread
+
+
+def read_tfds(
+    folder: PathLike,
+    split: str = "train",
+    *,
+    features: Iterable[str] | None = None,
+    decode_images: bool | Iterable[str] = True,
+    on_damage: OnDamage = "raise",
+    threads: int | None = None,
+) -> Generator[dict[str, Any], None, None]:
+    """Yield the examples of a TFDS folder in shard order, as nested dicts of NumPy values.
+
+    A sequence, such as an episode's `steps`, is a dict of arrays stacked over time. `split` may be a slice, as in
+    "train[:10%]". `features` names those to read, as "steps/action" or "steps/observation". `decode_images` is False,
+    or names the images to decode; the others stay bytes. `on_damage` and `threads` are as in `read_batches`.
+    """
+    found = Folder(folder)
+    selection = found.select(split)
+    source = Source(selection.paths, on_damage)
+    decoder = TfdsDecoder(source, found.chosen_leaves(features, decode_images), _GROUP_RECORDS)
+    return _examples(source, selection, decoder, choose_threads(threads))
+
+
+def _examples(
+    source: Source, selection: Selection, decoder: TfdsDecoder, threads: int
+) -> Generator[dict[str, Any], None, None]:
+    """One episode can decode to gigabytes. So few groups are ahead, and further threads share their images."""
+    _core.keep_freed_memory()
+    groups = _groups(decoder.without_malformed(selection.blocks(source)))
+    with ThreadPoolExecutor(max(threads, 1), "tensorferry") as pool:
+        decode = partial(decoder.items, map_images=partial(_map_images, pool) if threads > _MOST_GROUP_THREADS else map)
+        with closing(source.pool), closing(ordered_map(decode, groups, min(threads, _MOST_GROUP_THREADS))) as results:
+            for columns, records, fault in results:
+                source.damage.report()
+                for index in range(records):
+                    yield nested(decoder.leaves, [column.record(index) for column in columns])
+                if fault:
+                    raise fault
+    source.damage.report()
+
+
+def _map_images(pool: ThreadPoolExecutor, decode: Callable[[bytes], Any], images: Sequence[bytes]) -> Iterable[Any]:
+    tasks = min(sum(map(len, images)) // _TASK_BYTES, len(images))
+    if tasks < 2:
+        return map(decode, images)
+    parts = (images[len(images) * task // tasks : len(images) * (task + 1) // tasks] for task in range(tasks))
+    return chain.from_iterable(pool.map(lambda part: list(map(decode, part)), parts))
+
+
+def _groups(blocks: Iterator[Block]) -> Iterator[list[Block]]:
+    for block in blocks:
+        while block:
+            sizes = np.cumsum(block.rows["size"][:_GROUP_RECORDS])
+            count = max(int(sizes.searchsorted(_GROUP_BYTES)), 1)
+            yield [block[:count]]
+            block = block[count:]

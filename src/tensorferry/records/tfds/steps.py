@@ -1,0 +1,148 @@
+"""Episodes as records of one step each, so that steps are divided, shuffled and resumed as any records are.
+
+Nothing is decoded on the way. A shuffle buffer holds the steps' images as they are stored.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorferry.errors import TensorferryError
+from tensorferry.records import _core
+from tensorferry.records.blocks import Block
+from tensorferry.records.encoding import encode_example
+from tensorferry.records.epoch import Files, Position
+from tensorferry.records.ragged import Ragged
+from tensorferry.records.scanning import Source
+from tensorferry.records.selection import Selection
+from tensorferry.records.sharding import Share
+from tensorferry.records.streams import FRAME_OVERHEAD, HEADER_SIZE
+from tensorferry.records.tfds.decoding import TfdsDecoder
+from tensorferry.records.tfds.features import Leaf
+from tensorferry.records.tfds.stored import Stored, flat_key, gather, lengths_keys, shape_key, stored_keys, value_key
+
+
+def step_leaves(leaves: Sequence[Leaf], sequence: str) -> list[Leaf]:
+    """The features of one step: those of `sequence` without its axis, and the others of the episode as they are."""
+    if not any(_is_in(leaf, sequence) for leaf in leaves):
+        choices = sorted({"/".join(leaf.sequence) for leaf in leaves if leaf.sequence is not None})
+        raise TensorferryError(
+            f"steps needs a sequence {sequence!r} among the features that are read. "
+            f"Give steps= the name of one: {', '.join(choices) or 'there are none'}."
+        )
+    return [replace(leaf, levels=leaf.levels[1:], sequence=None) if _is_in(leaf, sequence) else leaf for leaf in leaves]
+
+
+class Splitter:
+    def __init__(self, source: Source, leaves: Sequence[Leaf], sequence: str) -> None:
+        self.decoder = TfdsDecoder(source, leaves, 1)
+        self._source = source
+        self._sequence = sequence
+
+    def count(self, selection: Selection, file: int) -> int:
+        blocks = selection.scan(self._source, file)
+        return sum(self._open(block[index : index + 1])[2] for block in blocks for index in range(len(block)))
+
+    def steps(self, episode: Block) -> Block:
+        """Each step keeps the place of its episode, for errors."""
+        batch, parts, count = self._open(episode)
+        shared: dict[str, Any] = {}
+        varying: dict[str, list[Any]] = {}
+        for leaf, stored in zip(self.decoder.leaves, parts, strict=True):
+            if _is_in(leaf, self._sequence):
+                varying |= _cut(leaf, stored, batch)
+            else:
+                shared |= {key: _plain(batch[key].values) for key in stored_keys(leaf)}
+        # Messages that are laid end to end merge.
+        common = encode_example(shared)
+        frames = [
+            _core.frame(common + encode_example({key: _plain(values[step]) for key, values in varying.items()}))
+            for step in range(count)
+        ]
+        sizes = np.fromiter(map(len, frames), np.int64, count)
+        rows = episode.rows.repeat(count)
+        rows["start"], rows["size"] = np.cumsum(sizes) - sizes + HEADER_SIZE, sizes - FRAME_OVERHEAD
+        return Block(np.frombuffer(b"".join(frames), np.uint8), rows, episode.paths, verified=True)
+
+    def _open(self, episode: Block) -> tuple[dict[str, Ragged], list[Stored], int]:
+        batch: dict[str, Ragged] = {}
+
+        def take(leaf: Leaf, read: Mapping[str, Ragged]) -> Stored:
+            batch.update(read)
+            return gather(leaf, read)
+
+        parts, _, fault = self.decoder.columns([episode], take)
+        if fault:
+            raise fault
+        pairs = zip(self.decoder.leaves, parts, strict=True)
+        return batch, parts, next(int(stored.levels[0][-1]) for leaf, stored in pairs if _is_in(leaf, self._sequence))
+
+
+class StepLane:
+    """As a `Lane`, over steps. Its position is that of an episode, then the number in the file of the episode's first
+    step, and how many of its steps have been taken."""
+
+    def __init__(
+        self, splitter: Splitter, files: Files, shares: Sequence[Share], position: Position, block_size: int
+    ) -> None:
+        self.position = position or (0, 0, 0, 0, 0)
+        self._episodes = self._read(splitter, files, shares, self.position, block_size)
+        self._next = self.position
+        self._waiting: Block | None = None
+
+    def peek(self) -> Block | None:
+        if not self._waiting:
+            self._next, self._waiting = next(self._episodes, (self._next, None))
+        return self._waiting
+
+    def take(self, count: int) -> Block:
+        assert self._waiting is not None
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        self.position = self._next = (*self._next[:-1], self._next[-1] + len(taken))
+        return taken
+
+    @staticmethod
+    def _read(
+        splitter: Splitter, files: Files, shares: Sequence[Share], start: Position, block_size: int
+    ) -> Iterator[tuple[Position, Block]]:
+        first, number, offset, step, taken = start
+        for index in range(first, len(shares)):
+            share = shares[index]
+            # Counted shares divide steps. Others divide episodes, so that a reader cuts up only its own.
+            read = files.blocks_of(share, number, offset, block_size, whole=files.counts is not None)
+            for block in files.screen(read):
+                for row in range(len(block)):
+                    steps = splitter.steps(block[row : row + 1])
+                    own = steps if files.counts is None else steps[share.holds(step + np.arange(len(steps)))]
+                    if taken < len(own):
+                        yield (index, *block.place(row)[1:], step, taken), own[taken:]
+                    step, taken = step + len(steps), 0
+            number = offset = step = 0
+
+
+def _is_in(leaf: Leaf, sequence: str) -> bool:
+    return leaf.sequence is not None and "/".join(leaf.sequence) == sequence
+
+
+def _cut(leaf: Leaf, stored: Stored, batch: Mapping[str, Ragged]) -> dict[str, list[Any]]:
+    """For each key of a step, its values in each step."""
+    depth = len(leaf.levels)
+    starts = np.arange(stored.levels[0][-1] + 1)
+    cut = {}
+    # A step's own outermost length is not stored: it is the number of its rows, or of its items.
+    names = [None, *lengths_keys(value_key(leaf), depth - 1)]
+    for name, offsets in zip(names, stored.levels[1:], strict=False):
+        if name:
+            cut[name] = Ragged(np.diff(offsets), starts).rows()
+        starts = offsets[starts]
+    for key in (value_key(leaf), *[shape_key(leaf)] * leaf.has_stored_shape):
+        values = batch[flat_key(key, depth)].values
+        cut[flat_key(key, depth - 1)] = Ragged(values, starts * (len(values) // max(starts[-1], 1))).rows()
+    return cut
+
+
+def _plain(values: np.ndarray) -> Any:
+    """In a form that the core encodes by itself."""
+    return values.tolist() if values.dtype.hasobject else values
