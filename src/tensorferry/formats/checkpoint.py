@@ -1,7 +1,9 @@
 """TensorFlow checkpoints of either format, as a lazy mapping."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from tensorferry.formats.checkpoint_bundle import DAMAGED, Bundle
 from tensorferry.formats.checkpoint_v1 import SliceTables
 from tensorferry.formats.file_kinds import unreadable
 from tensorferry.formats.locate import find_index, v1_files
+from tensorferry.formats.remote import local_model
 from tensorferry.formats.schemas import message_class
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -71,9 +74,13 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Open a checkpoint as a lazy mapping from name to array.
 
-    `path` is the checkpoint's prefix, any of its files, its folder, or a SavedModel.
+    `path` is the checkpoint's prefix, any of its files, its folder, or a SavedModel. A URL is fetched first.
     """
-    try:
-        return Checkpoint(find_index(Path(path)))
-    except OSError as error:
-        raise unreadable(Path(path), error) from error
+    with ExitStack() as stack:
+        local = stack.enter_context(local_model(path))
+        try:
+            checkpoint = Checkpoint(find_index(local))
+        except OSError as error:
+            raise unreadable(local, error) from error
+        weakref.finalize(checkpoint, stack.pop_all().close)
+    return checkpoint

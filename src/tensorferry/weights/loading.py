@@ -4,11 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from torch import nn
 
 from tensorferry.errors import TensorferryError
+from tensorferry.formats.remote import local_model
 from tensorferry.weights.flattening import check_flattened, flattening_cautions, with_channels_first
 from tensorferry.weights.mapping import Instructions, NameMap, chosen_mapping, follow_mapping, proposal, read_mapping
 from tensorferry.weights.matching import Matching
@@ -39,7 +39,7 @@ def load_weights(
 
     Args:
         module: Each submodule's type decides how its weights are laid out.
-        path: A checkpoint, a SavedModel, a frozen graph or a Keras `.h5` file.
+        path: A checkpoint, a SavedModel, a frozen graph or a Keras `.h5` file, or the URL of one.
         mapping: From a submodule's name to a source layer or scope, as a dict or a function. What it does not cover
             is matched by name, then by shape and order. In a dict, None leaves a submodule as it is.
         ema: Take the moving-average copies of the weights.
@@ -55,8 +55,19 @@ def load_weights(
         target = list_slots(module, joined)
     flattened = flattened or {}
     check_flattened(flattened, target)
-    source = read_source(Path(path), ema=ema)
+    with local_model(path) as local:
+        source = read_source(local, ema=ema)
+        return _fill(target, source, instructions, flattened, allow_unfilled, allow_unused)
 
+
+def _fill(
+    target: Target,
+    source: Source,
+    instructions: Instructions,
+    flattened: Mapping[str, int | None],
+    allow_unfilled: Allowed,
+    allow_unused: Allowed,
+) -> LoadReport:
     matching = _match(source, target, instructions, allow_unfilled, allow_unused)
     writes = list(_writes(target, matching, instructions, flattened))
     unfilled = _unfilled(target, writes)
@@ -95,7 +106,7 @@ def load_weights(
         ],
     )
     for warning in report.warnings:  # Before the commit, since a filter can turn a warning into an error.
-        warnings.warn(printable(warning), stacklevel=2)
+        warnings.warn(printable(warning), stacklevel=3)
     commit(staged)
     return report
 

@@ -32,6 +32,8 @@ def weights(
     force: options.Force = False,
 ) -> None:
     """List the weights of a checkpoint or model, or export them to safetensors."""
+    from tensorferry.formats.remote import local_model
+    from tensorferry.formats.remote_urls import Url, locate
     from tensorferry.weights.export import export_obstacle, export_weights
     from tensorferry.weights.inventory import take_inventory
 
@@ -39,20 +41,22 @@ def weights(
         if output.suffix != ".safetensors":  # Also keeps --force from replacing a file of the model.
             raise OutputError(f"{output}: weights are exported as safetensors. Give a name that ends in .safetensors.")
         refuse_existing(output, force=force)
-    inventory = take_inventory(path, tags=options.split_commas(tags), optimizer=optimizer)
-    if output is not None:
-        inventory.leave_out(export_obstacle)
-        with progress_bar("Reading", len(inventory.weights)) as advance:
-            export_weights(inventory, output, force=force, advance=advance)
+    with local_model(path) as local:
+        inventory = take_inventory(local, tags=options.split_commas(tags), optimizer=optimizer)
+        if output is not None:
+            inventory.leave_out(export_obstacle)
+            with progress_bar("Reading", len(inventory.weights)) as advance:
+                export_weights(inventory, output, force=force, advance=advance)
+    source = url if isinstance(url := locate(path), Url) else str(inventory.source)
 
     totals = f"{_tensors(len(inventory.weights))} with {sum(weight.size for weight in inventory.weights):,} values"
     if as_json:
-        print_json(_report(inventory, output))
+        print_json(_report(inventory, source, output))
     elif output is not None:
         print_text(printable(f"Wrote {totals} to {output}"))
     else:
         _print_weights(inventory.weights)
-        print_text(printable(f"{totals} in {inventory.source}"))
+        print_text(printable(f"{totals} in {source}"))
     if not as_json:
         _print_left_out(inventory, warn=output is not None)
 
@@ -81,12 +85,12 @@ def _print_left_out(inventory: "Inventory", *, warn: bool) -> None:
             print_text(line)
 
 
-def _report(inventory: "Inventory", output: Path | None) -> dict[str, object]:
+def _report(inventory: "Inventory", source: str, output: Path | None) -> dict[str, object]:
     def describe(weight: "Weight") -> dict[str, object]:
         return {"name": weight.name, "variable": weight.variable, "dtype": weight.dtype, "shape": list(weight.shape)}
 
     return {
-        "source": str(inventory.source),
+        "source": source,
         "output": None if output is None else str(output),
         "weights": [describe(weight) for weight in inventory.weights],
         "left_out": [{**describe(weight), "reason": reason} for weight, reason in inventory.left_out],
