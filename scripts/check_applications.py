@@ -1,11 +1,15 @@
 """Convert one model of each Keras application family, from Keras 2 and Keras 3, and check that it comes out cleanly.
 
-    python scripts/check_applications.py [NAME...]
+    python scripts/check_applications.py [--only h5] [NAME...]
+
+Keras 2 models are saved both as a SavedModel and as `.h5`, where ConvNeXt takes `examples/convnext_rules.py`.
 
 Each must match Keras, have a torch layer for each of its layers, train the same number of values, need at most two
 permutes, pass ruff, and export with a free batch.
 """
 
+import argparse
+import contextlib
 import sys
 import tempfile
 from collections import Counter
@@ -19,6 +23,9 @@ import torch
 import tensorferry
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+import convnext_rules
+import keras_harness
 import model_harness as harness
 
 NAMES = [
@@ -36,13 +43,26 @@ TORCH_LAYERS = {
 }
 
 
-def check(library, name, folder):
+def save_saved_model(model, folder):
+    return harness.save_serving_only(harness.randomize(model), folder / "tensorflow")
+
+
+def save_h5(model, folder):
+    return keras_harness.save(model, folder / "model.h5")
+
+
+def export(model, folder):
+    return harness.save_keras(harness.randomize(model), folder / "tensorflow")
+
+
+FORMATS = {"saved_model": (tf_keras, save_saved_model), "h5": (tf_keras, save_h5), "export": (keras, export)}
+
+
+def check(library, save, name, folder):
     image = np.random.default_rng(0).uniform(0, 2, (3, 96, 96, 3)).astype(np.float32)
     library.utils.set_random_seed(0)
     original = getattr(library.applications, name)(weights=None, input_shape=image.shape[1:], classes=10)
-    harness.randomize(original)
-    save = harness.save_serving_only if library is tf_keras else harness.save_keras
-    _, model = harness.convert_and_load(save(original, folder / "tensorflow"), folder / "torch")
+    _, model = harness.convert_and_load(save(original, folder), folder / "torch")
 
     harness.assert_matches(model, original, image, tolerance=100)
     expected = sum((Counter(TORCH_LAYERS.get(type(layer).__name__)) for layer in original._flatten_layers()), Counter())
@@ -51,7 +71,8 @@ def check(library, name, folder):
     permutes = harness.forward_source(model).count("permute")
     # ConvNeXt applies linear layers and layer norms to the channels, which a hand port permutes for too.
     assert permutes <= 2 + 2 * expected["LayerNorm"], f"{permutes} permutes"
-    harness.assert_passes_ruff(folder / "torch")
+    with contextlib.chdir(Path(convnext_rules.__file__).parent):  # so that ruff takes the rules as the user's own
+        harness.assert_passes_ruff(folder / "torch")
     example = (torch.from_numpy(image[:2]),)
     exported = torch.export.export(model, example, dynamic_shapes=({0: torch.export.Dim("batch")},))
     harness.assert_matches(lambda x: exported.module()(torch.from_numpy(x)), original, image, tolerance=100)
@@ -59,17 +80,23 @@ def check(library, name, folder):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES)
+    parser.add_argument("--only", choices=FORMATS, help="check one way of saving")
+    args = parser.parse_args()
     failures = 0
-    for name in sys.argv[1:] or NAMES:
-        for library in (library for library in (tf_keras, keras) if hasattr(library.applications, name)):
+    for name in args.names:
+        for kind, (library, save) in FORMATS.items():
+            if args.only not in (None, kind) or not hasattr(library.applications, name):
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    verdict = check(library, name, Path(folder))
+                    verdict = check(library, save, name, Path(folder))
                 except (AssertionError, RuntimeError, tensorferry.TensorferryError) as error:
                     failures += 1
                     verdict = f"FAILED: {str(error)[:600]}"
             library.backend.clear_session()
-            print(f"{name} ({library.__name__}): {verdict}", flush=True)
+            print(f"{name} ({library.__name__}, {kind}): {verdict}", flush=True)
     sys.exit(bool(failures))
 
 

@@ -29,7 +29,7 @@ def dtype_named(name: Any) -> DType:
 def policy_of(config: dict[str, Any]) -> Policy:
     name = config.get("dtype")
     if isinstance(name, dict):
-        name = name.get("config", {}).get("name")
+        name = name["config"].get("name") if isinstance(name.get("config"), dict) else name
     if name in (None, "infer", "_infer"):
         return Policy()
     if isinstance(name, str) and name.startswith("mixed_"):

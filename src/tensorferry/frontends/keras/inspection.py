@@ -28,7 +28,7 @@ def describe_model(path: Path, *, inputs: list[str] | None, outputs: list[str] |
         with naming_file(path):
             model = open_model(file)
     except TensorferryError as error:
-        report["variables"] = [_variable(file, weight, None) for layer in file.layers for weight in layer.weights]
+        report["variables"] = [_variable(weight, None) for layer in file.layers for weight in layer.weights]
         return report | {"refusal": str(error)}
     with naming_file(path):
         interface = choose_interface(model, inputs, outputs)
@@ -53,7 +53,7 @@ def _describe_calls(file: KerasFile, interface: Interface) -> dict[str, Any]:
         if gaps_in(file, [call]):
             missing.setdefault(call.layer.type, []).append(call.name)
     return {
-        "variables": [_variable(file, weight, trainable) for weight, trainable in trains.items()],
+        "variables": [_variable(weight, trainable) for weight, trainable in trains.items()],
         "ops": dict(sorted(Counter(call.layer.type for call in calls).items())),
         "unsupported_ops": dict(sorted(missing.items())),
         "nodes": [{"name": c.name, "op": c.layer.type, "inputs": list(map(str, c.operands()))} for c in calls],
@@ -67,8 +67,8 @@ def _weights_inside(layer: LayerSpec, trainable: bool) -> dict[SavedWeight, bool
     return found
 
 
-def _variable(file: KerasFile, weight: SavedWeight, trainable: bool | None) -> dict[str, Any]:
-    return {"name": weight_name(file, weight), "dtype": weight.dtype, "shape": weight.shape, "trainable": trainable}
+def _variable(weight: SavedWeight, trainable: bool | None) -> dict[str, Any]:
+    return {"name": weight_name(weight), "dtype": weight.dtype, "shape": weight.shape, "trainable": trainable}
 
 
 def _declared_ports(model: Calls, named: dict[str, Output]) -> list[Port]:

@@ -66,7 +66,7 @@ class LayerOp(Op):
             raise self.refuse(f"its rule takes weight {key!r}, but its weights are: {known}")
         return self.weight(key)
 
-    def attr(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def attr(self, name: str, *default: Any) -> Any:
         self.taken.add(name)
         return super().attr(name, *default)
 
@@ -154,7 +154,8 @@ class LayerOp(Op):
             layer.options["dtype"] = dtype
         if self.layer_call.training:
             layer.adjustments.append(keep_in_training)
-        shared: Layer = self.context.modules.setdefault((self.layer_call.layer, kind), layer)
+        spec = self.layer_call.layer
+        shared: Layer = self.context.modules.setdefault((tuple(spec.weights.values()) or spec, kind), layer)
         return shared
 
     def run(self, layer: Layer, x: Value) -> Value:

@@ -15,7 +15,7 @@ from tensorferry.frontends.keras.layer_op import LayerOp, Masked
 from tensorferry.frontends.keras.layers import built_in_rules
 from tensorferry.frontends.keras.saved_weights import is_trained
 from tensorferry.frontends.keras.specs import LayerSpec, leaves
-from tensorferry.frontends.keras.user_rules import COMMON_KEY, apply_user_rule, settings_of
+from tensorferry.frontends.keras.user_rules import apply_user_rule, needs_reading, settings_of
 from tensorferry.graph.builder import Builder, label
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import DType, Layer, Origin, Source, Value, Weight, map_leaves
@@ -116,7 +116,7 @@ class Lowering:
             {},
             attributes,
             [None],
-            {key for key in attributes if not COMMON_KEY.fullmatch(key)},
+            {key for key in attributes if needs_reading(layer, key)},
             self,
             layer_call=call,
             dtype=None,
@@ -137,7 +137,7 @@ class Lowering:
         saved = op.layer_call.layer.weights[role]
         if saved not in self._variables:
             dtype = _variable_dtype(op, saved)
-            name = weight_name(self.file, saved)
+            name = weight_name(saved)
             default = op.layer_call.trainable and is_trained(role)
             weight = Weight(
                 name,
@@ -145,6 +145,7 @@ class Lowering:
                 lambda: torch.from_numpy(saved.read()).to(dtype),
                 is_variable=True,
                 trainable=dtype.is_floating_point and bool(self._choice.decide(name, default)),
+                checkpoint_key=saved.location.removeprefix("/model_weights/"),
             )
             self._variables[saved] = Value(dtype, saved.shape, exact=True, weight=weight)
         return self._variables[saved]
@@ -170,7 +171,9 @@ class Lowering:
         if self.layers_so_far.setdefault(call.layer, call.training) != call.training and (
             has_modes or config.get("rate")
         ):
-            op.note("These are called with different `training` arguments, and may follow one of them in all calls")
+            op.note(
+                "The calls of these differ in `training`, so train() may give them all one mode, or untie their weights"
+            )
 
 
 class _Found:
@@ -186,9 +189,9 @@ def written_before(file: KerasFile, *version: int) -> bool:
     return tuple(int(number) for number in re.findall(r"\d+", file.keras_version or "2")[:3]) < version
 
 
-def weight_name(file: KerasFile, saved: SavedWeight) -> str:
-    """The name that `tensorferry weights` lists."""
-    return re.sub(r":\d+$", "", saved.name)
+def weight_name(saved: SavedWeight) -> str:
+    """The variable's name, as `tensorferry weights` lists it."""
+    return saved.name.removesuffix(":0")
 
 
 def _variable_dtype(op: LayerOp, saved: SavedWeight) -> torch.dtype:

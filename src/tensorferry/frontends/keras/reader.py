@@ -12,6 +12,7 @@ mask of a tensor that is fed in mid-model is the port `LAYER:0:mask`.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,6 +47,15 @@ def naming_file(path: Path) -> Iterator[None]:
         raise type(error)(f"{path}: {error}") from error
 
 
+@contextmanager
+def _trusting_config() -> Iterator[None]:
+    """Around code that takes the config to have the form that Keras gives it."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError, StopIteration) as error:
+        raise FormatError(f"its model_config is damaged ({type(error).__name__}: {error}).") from error
+
+
 def read_program(
     path: Path, *, inputs: list[str] | None, outputs: list[str] | None, choice: TrainableChoice
 ) -> Program:
@@ -54,7 +64,9 @@ def read_program(
         model = open_model(file)
         interface = choose_interface(model, inputs, outputs)
         if gaps := gaps_in(file, interface.calls):
-            counts = {call.layer: sum(isinstance(x, Output) for x in leaves(call.first)) for call in interface.calls}
+            counts = {
+                call.layer: sum(isinstance(x, Output) for x in leaves(call.first)) or 1 for call in interface.calls
+            }
             arguments = {call.layer: [key for key in call.options if key != "mask"] for call in interface.calls}
             raise refusal(gaps, counts, arguments)
         program = _lower(file, model, interface, choice)
@@ -62,6 +74,7 @@ def read_program(
     return program
 
 
+@_trusting_config()
 def open_model(file: KerasFile) -> Calls:
     if file.config is None:
         raise FormatError(
@@ -78,9 +91,13 @@ def open_model(file: KerasFile) -> Calls:
         )
     mark_user_layers(spec)
     assign_weights(spec, file)
-    return Calls(Call("", spec, (), trainable=spec.trainable))
+    model = Calls(Call("", spec, (), trainable=spec.trainable))
+    if not all(isinstance(end, Output) for end in leaves([model.inputs, model.outputs])):
+        raise FormatError("its model_config is damaged: the model's inputs and outputs are not all layers.")
+    return model
 
 
+@_trusting_config()
 def gaps_in(file: KerasFile, calls: list[Call]) -> list[Gap]:
     return find_gaps((call.layer for call in calls), is_early=written_before(file, 2, 4))
 
@@ -108,7 +125,13 @@ def _lower(file: KerasFile, model: Calls, interface: Interface, choice: Trainabl
     ]
     if any(call.layer.kind == "AddLoss" for call in model.by_name.values()):
         lowering.note("The losses of add_loss are not carried over from", Call("", model.root.layer, ("the model",)))
-    source = {"kind": KIND, "file": file.path.name, "signature": None, "tags": [], "keras_version": file.keras_version}
+    source: dict[str, Any] = {
+        "kind": KIND,
+        "file": file.path.name,
+        "signature": None,
+        "tags": [],
+        "keras_version": file.keras_version,
+    }
     return Program(graph, ports, results, source, lowering.notes())
 
 
@@ -117,6 +140,7 @@ def required_shape(model: Calls, output: Output, value: Value) -> Shape | None:
     return value.shape if not value.shape or output in leaves(model.inputs) else (None,) * len(value.shape)
 
 
+@_trusting_config()
 def model_input(model: Calls, output: Output) -> Value:
     """As in Keras, any batch size is accepted, unless a layer may have it built in."""
     declared = declared_input(output.call)

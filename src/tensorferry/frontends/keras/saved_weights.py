@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorferry.errors import FormatError
 from tensorferry.formats.keras_files import KerasFile, SavedWeight
 from tensorferry.frontends.keras.specs import LayerSpec
@@ -52,6 +54,23 @@ def assign_weights(model: LayerSpec, file: KerasFile) -> None:
                 "a built-in layer, register a rule for it with `tensorferry.rules.register`."
             )
         _fill(filling)
+    _tie_shared(model)
+
+
+def _tie_shared(model: LayerSpec) -> None:
+    """A layer that is in several nested models is saved once for each."""
+    earlier: dict[tuple[str, str], list[LayerSpec]] = {}
+    shared = {inner for layer in model.walk() if layer.is_shared for inner in layer.walk()}
+    for layer in model.walk():
+        namesakes = earlier.setdefault((layer.kind, layer.name), [])
+        if layer in shared:
+            layer.weights = next((other.weights for other in namesakes if _equal_weights(layer, other)), layer.weights)
+        namesakes.append(layer)
+
+
+def _equal_weights(layer: LayerSpec, other: LayerSpec) -> bool:
+    pairs = zip(layer.weights.values(), other.weights.values(), strict=True)
+    return list(layer.weights) == list(other.weights) and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
 
 
 def _fill(filling: _Filling) -> None:
@@ -60,9 +79,9 @@ def _fill(filling: _Filling) -> None:
         if slot.role is None:
             custom.setdefault(slot.layer, []).append(weight)
         else:
-            slot.layer.weights.setdefault(slot.role, weight)
+            slot.layer.weights[slot.role] = weight
     for layer, weights in custom.items():
-        layer.weights = layer.weights or {_shortest_name(weight, weights): weight for weight in weights}
+        layer.weights = {_shortest_name(weight, weights): weight for weight in weights}
 
 
 def _segments(weight: SavedWeight) -> list[str]:
@@ -104,7 +123,7 @@ def _roles(layer: LayerSpec) -> list[str]:
 
 def _slots(layer: LayerSpec) -> list[_Slot]:
     trained, others = _split_slots(layer)
-    return list(dict.fromkeys([*trained, *others]))
+    return [*trained, *others]
 
 
 def _split_slots(layer: LayerSpec) -> tuple[list[_Slot], list[_Slot]]:
@@ -119,7 +138,7 @@ def _split_slots(layer: LayerSpec) -> tuple[list[_Slot], list[_Slot]]:
             inner = [slot for part in layer.parts.values() for slot in _slots(part)]
             # This wrapper counts the kernel inside as its own.
             first = inner[:1] if layer.kind == "SpectralNormalization" else trained
-            return [], [*first, *others, *inner]
+            return [], list(dict.fromkeys([*first, *others, *inner]))
         for part_trained, part_others in map(_split_slots, layer.parts.values()):
             trained, others = trained + part_trained, others + part_others
     return (trained, others) if layer.trainable else ([], trained + others)
@@ -135,22 +154,20 @@ def _contradicts(weight: SavedWeight, role: str) -> bool:
 
 
 def _by_order(layer: LayerSpec, saved: Sequence[SavedWeight]) -> _Filling | None:
-    """As Keras loads them. A custom layer has the weights that bear its name, or all if it is alone."""
+    """As Keras loads them. A custom layer has the weights that bear its name."""
     slots = _slots(layer)
-    custom = [slot for slot in slots if slot.role is None]
-    filling: _Filling = []
-    remaining = []
-    for weight in saved:
-        owner = next((slot for slot in custom if len(slots) == 1 or _mentions(weight, slot.layer)), None)
-        if owner is None:
-            remaining.append(weight)
-        else:
-            filling.append((owner, weight))
-    known = [slot for slot in slots if slot.role is not None]
+    custom, known = ([slot for slot in slots if (slot.role is None) == is_custom] for is_custom in (True, False))
+    owners = {weight: slot for slot in custom for weight in saved if _mentions(weight, slot.layer)}
+    classes = [slot for slot in custom if slot.layer.kind != "Lambda"] or custom
+    if len(classes) == 1 and len(saved) - len(owners) > len(known):
+        # Weights made in `__init__` bear no layer's name.
+        nameless = [weight for weight in saved if not any(_mentions(weight, slot.layer) for slot in slots)]
+        owners |= dict.fromkeys(nameless, classes[0])
+    remaining = [weight for weight in saved if weight not in owners]
     pairs = list(zip(known, remaining, strict=False))
     if len(known) != len(remaining) or any(_contradicts(weight, slot.role or "") for slot, weight in pairs):
         return None
-    return filling + pairs
+    return [(owners[weight], weight) for weight in saved if weight in owners] + pairs
 
 
 def _by_name(model: LayerSpec, saved: Sequence[SavedWeight]) -> _Filling | None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorferry.errors import FormatError
 from tensorferry.formats.keras_files import SavedWeight
 from tensorferry.graph.ir import map_leaves
 
@@ -47,6 +46,8 @@ class LayerSpec:
     config: dict[str, Any]
     path: tuple[str, ...]
     """The layers around it and itself, without the outermost model."""
+    is_shared: bool = False
+    """Whether Keras marked it as a layer that it had met before, in another nested model."""
     parts: dict[str, LayerSpec] = field(default_factory=dict)
     """A model's layers by name, or what a layer wraps by role. Their weights are saved in this order."""
     wiring: Wiring | None = None
@@ -82,10 +83,7 @@ def leaves(nested: Any) -> list[Any]:
 
 
 def parse_model(config: dict[str, Any]) -> LayerSpec:
-    try:
-        return _Parser().layer(_decoded(config), None)
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise FormatError(f"its model_config is damaged ({type(error).__name__}: {error}).") from error
+    return _layer(_decoded(config), None)
 
 
 def _decoded(item: Any) -> Any:
@@ -108,66 +106,60 @@ def _decoded(item: Any) -> Any:
     return {key: _decoded(part) for key, part in item.items()}
 
 
-class _Parser:
-    def __init__(self) -> None:
-        self._shared: dict[tuple[Any, str, str], LayerSpec] = {}
+def _layer(entry: dict[str, Any], scope: tuple[str, ...] | None, name: str | None = None) -> LayerSpec:
+    """`scope` is None for the outermost model."""
+    kind, config = str(entry["class_name"]), entry["config"]
+    # Before Keras 2.2.3, a Sequential's config was the list of its layers.
+    config = {"layers": config} if isinstance(config, list) else dict(config)
+    name = name or str(entry.get("name") or config.get("name") or kind.lower())
+    spec = LayerSpec(kind, name, config, () if scope is None else (*scope, name), "shared_object_id" in entry)
+    if kind == "Sequential":
+        _sequential(spec)
+    elif kind in ("Functional", "Model") and "layers" in config:
+        _functional(spec)
+    else:
+        _wrapped(spec)
+    return spec
 
-    def layer(self, entry: dict[str, Any], scope: tuple[str, ...] | None, name: str | None = None) -> LayerSpec:
-        """`scope` is None for the outermost model."""
-        kind, config = str(entry["class_name"]), entry["config"]
-        # Before Keras 2.2.3, a Sequential's config was the list of its layers.
-        config = {"layers": config} if isinstance(config, list) else dict(config)
-        name = name or str(entry.get("name") or config.get("name") or kind.lower())
-        identity = (entry.get("shared_object_id"), kind, name)
-        if identity in self._shared:
-            return self._shared[identity]
-        spec = LayerSpec(kind, name, config, () if scope is None else (*scope, name))
-        if identity[0] is not None:
-            self._shared[identity] = spec
-        if kind == "Sequential":
-            self._sequential(spec)
-        elif kind in ("Functional", "Model") and "layers" in config:
-            self._functional(spec)
-        else:
-            self._wrapped(spec)
-        return spec
 
-    def _wrapped(self, spec: LayerSpec) -> None:
-        config = spec.config
-        if spec.kind == "Bidirectional":
-            forward = config["layer"]
-            turned = forward["config"] | {"go_backwards": not forward["config"].get("go_backwards")}
-            backward = config.get("backward_layer") or {"class_name": forward["class_name"], "config": turned}
-            for role, entry in (("forward", forward), ("backward", backward)):
-                name = str(entry["config"].get("name", "layer")).removeprefix(f"{role}_")
-                spec.parts[role] = self.layer(entry, spec.path, f"{role}_{name}")
-        elif spec.kind == "StackedRNNCells":
-            spec.parts = {str(i): self.layer(cell, spec.path) for i, cell in enumerate(config["cells"])}
-        elif key := _WRAPPED_KEYS.get(spec.kind):
-            spec.parts[key] = self.layer(config[key], spec.path)
-        for key in ACTIVATION_KEYS:
-            if isinstance(entry := config.get(key), dict) and entry.get("class_name") in ACTIVATION_LAYERS:
-                spec.parts[key] = self.layer(entry, spec.path)
+def _wrapped(spec: LayerSpec) -> None:
+    config = spec.config
+    if spec.kind == "Bidirectional":
+        forward = config["layer"]
+        turned = forward["config"] | {"go_backwards": not forward["config"].get("go_backwards")}
+        backward = config.get("backward_layer") or {"class_name": forward["class_name"], "config": turned}
+        for role, entry in (("forward", forward), ("backward", backward)):
+            name = str(entry["config"].get("name", "layer")).removeprefix(f"{role}_")
+            spec.parts[role] = _layer(entry, spec.path, f"{role}_{name}")
+    elif spec.kind == "StackedRNNCells":
+        spec.parts = {str(i): _layer(cell, spec.path) for i, cell in enumerate(config["cells"])}
+    elif key := _WRAPPED_KEYS.get(spec.kind):
+        spec.parts[key] = _layer(config[key], spec.path)
+    for key in ACTIVATION_KEYS:
+        if isinstance(entry := config.get(key), dict) and entry.get("class_name") in ACTIVATION_LAYERS:
+            spec.parts[key] = _layer(entry, spec.path)
 
-    def _sequential(self, spec: LayerSpec) -> None:
-        layers = [self.layer(entry, spec.path) for entry in spec.config["layers"]]
-        if not layers or layers[0].kind != "InputLayer":
-            layers.insert(0, _implied_input(spec, layers[0] if layers else spec))
-        spec.parts = {layer.name: layer for layer in layers}
-        calls: dict[str, list[Inbound]] = {name: [] for name in spec.parts}
-        latest = start = Link(layers[0].name, 0, 0)
-        for layer in layers[1:]:
-            calls[layer.name].append(Inbound(latest))
-            latest = Link(layer.name, len(calls[layer.name]) - 1, 0)
-        spec.wiring = Wiring(calls, start, latest)
 
-    def _functional(self, spec: LayerSpec) -> None:
-        entries = {str(entry["name"]): entry for entry in spec.config["layers"]}
-        spec.parts = {name: self.layer(entry, spec.path) for name, entry in entries.items()}
-        calls = {name: [_inbound(node, spec) for node in entry["inbound_nodes"]] for name, entry in entries.items()}
-        ends = (_with_links(spec.config[key], spec) for key in ("input_layers", "output_layers"))
-        spec.wiring = Wiring(calls, *ends)
-        _count_calls_from_zero(spec, spec.wiring)
+def _sequential(spec: LayerSpec) -> None:
+    layers = [_layer(entry, spec.path) for entry in spec.config["layers"]]
+    if not layers or layers[0].kind != "InputLayer":
+        layers.insert(0, _implied_input(spec, layers[0] if layers else spec))
+    spec.parts = {layer.name: layer for layer in layers}
+    calls: dict[str, list[Inbound]] = {name: [] for name in spec.parts}
+    latest = start = Link(layers[0].name, 0, 0)
+    for layer in layers[1:]:
+        calls[layer.name].append(Inbound(latest))
+        latest = Link(layer.name, len(calls[layer.name]) - 1, 0)
+    spec.wiring = Wiring(calls, start, latest)
+
+
+def _functional(spec: LayerSpec) -> None:
+    entries = {str(entry["name"]): entry for entry in spec.config["layers"]}
+    spec.parts = {name: _layer(entry, spec.path) for name, entry in entries.items()}
+    calls = {name: [_inbound(node, spec) for node in entry["inbound_nodes"]] for name, entry in entries.items()}
+    ends = (_with_links(spec.config[key], spec) for key in ("input_layers", "output_layers"))
+    spec.wiring = Wiring(calls, *ends)
+    _count_calls_from_zero(spec, spec.wiring)
 
 
 def _implied_input(model: LayerSpec, first: LayerSpec) -> LayerSpec:

@@ -70,7 +70,7 @@ class TensorFlow:
         defaults = {a.name: decode_attribute(a.default_value) for a in definition.attr if a.HasField("default_value")}
         positions: dict[str, int | slice] = {}
         values: list[Value] = []
-        groups = []
+        groups: list[tuple[Any, list[Any]]] = []
         for argument in definition.input_arg:
             start, count = sum(len(group) for _, group in groups), attributes.get(argument.number_attr, 1)
             positions[argument.name] = slice(start, start + count) if argument.number_attr else start

@@ -15,13 +15,14 @@ from tensorferry.frontends.keras.layers.activations import activation_key, is_bu
 from tensorferry.frontends.keras.layers.op_layers import wrapped_op_type
 from tensorferry.frontends.keras.layers.recurrent import CELLS
 from tensorferry.frontends.keras.specs import ACTIVATION_KEYS, LayerSpec
+from tensorferry.frontends.keras.tensorflow_ops import TensorFlow, dtype_among
 from tensorferry.frontends.tensorflow.ops import rule_for
 from tensorferry.graph.ir import PYTHON, Value
 from tensorferry.rules.registry import USER_RULES
 from tensorferry.runtime.keras_layers import TrainingMode, is_in_training
 
 # Settings that every layer may have, which the lowering takes care of or which only shape training.
-COMMON_KEY = re.compile(r"name|trainable|dtype|batch_input_shape|\w+_(initializer|regularizer|constraint)")
+_COMMON_KEY = re.compile(r"name|trainable|dtype|batch_input_shape|\w+_(initializer|regularizer|constraint)")
 # A custom layer's file does not say how many outputs it has, only which are used.
 _MOST_UNUSED_OUTPUTS = 3
 _MOST_RULES_SHOWN = 12
@@ -64,6 +65,12 @@ def settings_of(layer: LayerSpec) -> dict[str, Any]:
     if layer.kind == "Lambda":
         return dict(layer.config.get("arguments") or {})
     return {} if layer.type != layer.kind else dict(layer.config)
+
+
+def needs_reading(layer: LayerSpec, key: str) -> bool:
+    if layer.kind == "Lambda" or layer.type != layer.kind:
+        return key != "name"
+    return not _COMMON_KEY.fullmatch(key)
 
 
 def find_gaps(layers: Iterable[LayerSpec], *, is_early: bool) -> list[Gap]:
@@ -126,7 +133,7 @@ def _example_rule(gaps: list[Gap], input_count: int, arguments: list[str], funct
     sources = [("x" if count == 1 else f"x{i}", f"Input({i})") for i in range(count)]
     if is_layer and layer.user_key is not None:
         sources += [(name, f"Input({json.dumps(name)})") for name in layer.weights]
-        settings = [key for key in (*settings_of(layer), *arguments) if not COMMON_KEY.fullmatch(key)]
+        settings = [key for key in (*settings_of(layer), *arguments) if needs_reading(layer, key)]
         sources += [(key, f"Attr({json.dumps(key)})") for key in settings]
     taken: set[str] = set()
     named = {_python_name(text, taken): source for text, source in sources}
@@ -158,6 +165,7 @@ def apply_user_rule(op: LayerOp) -> list[Value]:
     rule = USER_RULES.get(layer.user_key or "")
     if rule is None:
         raise op.refuse("it has no rule")
+    op.inputs = op.inputs or [TensorFlow(op).tensor(op.first, dtype_among(op.arguments))]
     must_settle_mask = _offer_mask(op)
     _offer_mode(op)
     wanted = op.layer_call.output_count

@@ -11,6 +11,7 @@ from tensorferry.frontends.keras.specs import leaves
 from tensorferry.frontends.keras.tensorflow_ops import TensorFlow, dtype_among
 from tensorferry.graph.ir import Value
 
+_WIDENING: list[Any] = [torch.int32, torch.int64, torch.float32, torch.float64]
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -209,7 +210,7 @@ function("ones_like compat.v1.ones_like")(partial(_filled_like, "OnesLike"))
 @function("range")
 def range_(tf: TensorFlow, start: Any, limit: Any = None, delta: Any = 1, dtype: str | None = None) -> Value:
     bounds = [tf.tensor(item) for item in ((0, start, delta) if limit is None else (start, limit, delta))]
-    widest = max((item.dtype for item in bounds), key=[torch.int32, torch.int64, torch.float32, torch.float64].index)
+    widest = max((item.dtype for item in bounds), key=_WIDENING.index)
     return tf.one("Range", *(tf.cast(item, dtype_named(dtype) if dtype else widest) for item in bounds))
 
 
@@ -229,3 +230,41 @@ def uniform(
     if not low.is_float:
         return tf.one("RandomUniformInt", shape, low, high)
     return tf.one("AddV2", tf.one("Mul", tf.one("RandomUniform", shape, dtype=kind), tf.one("Sub", high, low)), low)
+
+
+@function("rank")
+def rank(tf: TensorFlow, x: Value) -> Value:
+    return tf.one("Rank", x)
+
+
+@function("keras.backend.batch_flatten")
+def flatten(tf: TensorFlow, x: Value) -> Value:
+    return tf.one("Reshape", x, [tf.size(x, 0), -1])
+
+
+@function("compat.v1.nn.embedding_lookup")
+def look_up(tf: TensorFlow, table: Any, ids: Any, partition_strategy: str = "mod") -> Value:
+    return tf.one("GatherV2", table, ids, 0)
+
+
+@function("linspace")
+def linspace(tf: TensorFlow, start: float, stop: float, num: Any) -> Value:
+    return tf.one("LinSpace", float(start), float(stop), num)
+
+
+@function("linalg.diag")
+def diagonal_matrix(
+    tf: TensorFlow,
+    x: Any,
+    k: Any = 0,
+    num_rows: Any = -1,
+    num_cols: Any = -1,
+    padding_value: Any = 0,
+    align: str = "RIGHT_LEFT",
+) -> Value:
+    return tf.one("MatrixDiagV3", x, k, num_rows, num_cols, padding_value, align=align)
+
+
+@function("linalg.diag_part")
+def diagonal(tf: TensorFlow, x: Any, k: Any = 0, padding_value: Any = 0, align: str = "RIGHT_LEFT") -> Value:
+    return tf.one("MatrixDiagPartV3", x, k, padding_value, align=align)

@@ -3,7 +3,10 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from tensorferry.frontends.keras.functions import function
+from tensorferry.frontends.keras.functions.maths import deviation, reduce
 from tensorferry.frontends.keras.tensorflow_ops import TensorFlow
 from tensorferry.graph.ir import Value
 
@@ -66,9 +69,47 @@ function("nn.max_pool nn.max_pool2d compat.v1.nn.max_pool")(partial(_pool, "MaxP
 function("nn.avg_pool nn.avg_pool2d compat.v1.nn.avg_pool")(partial(_pool, "AvgPool"))
 
 
-@function("nn.conv2d")
+@function("compat.v1.nn.conv2d")
 def convolve(
-    tf: TensorFlow, x: Value, filters: Any, strides: Any, padding: str, data_format: str = "NHWC", dilations: Any = None
+    tf: TensorFlow,
+    x: Value,
+    filter: Any,
+    strides: Any,
+    padding: str,
+    use_cudnn_on_gpu: bool = True,
+    data_format: str = "NHWC",
+    dilations: Any = None,
 ) -> Value:
     window = {"strides": _per_axis(strides, data_format), "dilations": _per_axis(dilations or 1, data_format)}
-    return tf.one("Conv2D", x, filters, padding=padding, data_format=data_format, **window)
+    return tf.one("Conv2D", x, filter, padding=padding, data_format=data_format, **window)
+
+
+@function("image.grayscale_to_rgb")
+def to_rgb(tf: TensorFlow, images: Value) -> Value:
+    return tf.one("ConcatV2", [images] * 3, -1)
+
+
+@function("image.per_image_standardization")
+def standardize(tf: TensorFlow, image: Value) -> Value:
+    x, axes = image if image.is_float else tf.cast(image, torch.float32), [-1, -2, -3]
+    pixels = tf.cast(tf.one("Prod", [tf.size(x, axis) for axis in axes], 0), x.dtype)
+    spread = tf.one("Maximum", deviation(tf, x, axes, True), tf.one("Rsqrt", pixels))
+    return tf.one("RealDiv", tf.one("Sub", x, reduce("Mean", tf, x, axes, True)), spread)
+
+
+@function("image.crop_to_bounding_box")
+def crop(
+    tf: TensorFlow, image: Value, offset_height: Any, offset_width: Any, target_height: Any, target_width: Any
+) -> Value:
+    batch = tf.op.rank(image) - 3
+    begin, size = [*[0] * batch, offset_height, offset_width, 0], [*[-1] * batch, target_height, target_width, -1]
+    return tf.one("Slice", image, begin, size)
+
+
+@function("compat.v1.nn.depthwise_conv2d")
+def convolve_depthwise(
+    tf: TensorFlow, x: Value, filter: Any, strides: Any, padding: str, rate: Any = None, data_format: str | None = None
+) -> Value:
+    layout = data_format or "NHWC"
+    window = {"strides": strides, "dilations": _per_axis(rate or 1, layout)}
+    return tf.one("DepthwiseConv2dNative", x, filter, padding=padding, data_format=layout, **window)

@@ -27,22 +27,12 @@ def divide(tf: TensorFlow, x: Any, y: Any) -> Value:
     return tf.one("RealDiv", *operands)
 
 
-@function("__operators__.eq")
-def equal(tf: TensorFlow, x: Any, other: Any) -> Value:
-    return tf.one("Equal", x, other)
-
-
-@function("__operators__.ne math.logical_xor")
-def differ(tf: TensorFlow, x: Any, other: Any = None, y: Any = None) -> Value:
-    return tf.one("NotEqual", x, y if other is None else other)
-
-
 @function("math.add_n")
 def add_all(tf: TensorFlow, inputs: list[Any]) -> Value:
     return tf.one("AddN", inputs)
 
 
-@function("math.scalar_mul")
+@function("compat.v1.math.scalar_mul")
 def scale(tf: TensorFlow, scalar: Any, x: Any) -> Value:
     return tf.one("Mul", x, scalar)
 
@@ -170,3 +160,40 @@ def silu(tf: TensorFlow, x: Value, beta: Any = 1.0) -> Value:
 @function("nn.bias_add")
 def add_bias(tf: TensorFlow, x: Value, bias: Any, data_format: str | None = None) -> Value:
     return tf.one("BiasAdd", x, bias, data_format="NCHW" if (data_format or "").startswith("NC") else "NHWC")
+
+
+@function("math.log_sigmoid")
+def log_sigmoid(tf: TensorFlow, x: Value) -> Value:
+    return tf.one("Neg", tf.one("Softplus", tf.one("Neg", x)))
+
+
+@function("math.reciprocal_no_nan")
+def reciprocal_or_zero(tf: TensorFlow, x: Value) -> Value:
+    return tf.one("DivNoNan", 1, x)
+
+
+@function("math.count_nonzero")
+def count_nonzero(tf: TensorFlow, x: Value, axis: Any = None, keepdims: Any = None, dtype: str = "int64") -> Value:
+    counts = reduce("Sum", tf, tf.cast(tf.one("NotEqual", x, 0), torch.int64), axis, keepdims)
+    return tf.cast(counts, dtype_named(dtype))
+
+
+@function("argsort")
+def sorting_order(
+    tf: TensorFlow, x: Value, axis: int = -1, direction: str = "ASCENDING", stable: bool = False
+) -> Value:
+    order = tf.op.call(torch.argsort, x, stable=True, dim=axis, descending=direction == "DESCENDING")
+    return tf.op.cast(tf.op.ranked(order, x.rank), torch.int32)
+
+
+@function("sort")
+def sort(tf: TensorFlow, x: Value, axis: int = -1, direction: str = "ASCENDING") -> Value:
+    return tf.op.call_many(2, torch.sort, x, dim=axis, descending=direction == "DESCENDING")[0]
+
+
+@function("nn.dropout")
+def drop_out(tf: TensorFlow, x: Value, rate: Any, noise_shape: Any = None, seed: Any = None) -> Value:
+    """Unlike the layer, the function drops out in inference too."""
+    shape = tf.one("Shape", x) if noise_shape is None else noise_shape
+    is_kept = tf.one("GreaterEqual", tf.one("RandomUniform", shape, dtype=x.dtype), rate)
+    return tf.one("SelectV2", is_kept, tf.one("RealDiv", x, tf.one("Sub", 1, tf.tensor(rate, x.dtype))), 0)

@@ -93,7 +93,7 @@ def _settings(op: LayerOp, family: str, run: Run) -> dict[str, Any]:
     return options
 
 
-def _activation(op: LayerOp, role: str) -> str | tuple[str, float]:
+def _activation(op: LayerOp, role: str) -> Any:
     """As `cell_activation` takes it."""
     op.attr(role)
     layer = op.layer_call.layer

@@ -70,19 +70,24 @@ def einsum_dense(op: LayerOp) -> Value:
     return activate(op, result if op.attr("bias_axes") is None else op.call(operator.add, result, op.weight("bias")))
 
 
+def _give_mask(op: LayerOp, mask: Value) -> None:
+    mask.name = "mask"
+    op.output_masks = [assume(mask, torch.bool)]
+
+
 @lowering("Embedding", Ignore("input_length", "use_one_hot_matmul"), Require("sparse", False))
 def embedding(op: LayerOp) -> Value:
     table = op.stored("embeddings", op.attr("input_dim"), op.attr("output_dim"))
     if op.attr("mask_zero"):
-        op.output_masks = [assume(op.call(operator.ne, op.x, 0), torch.bool, op.x.shape)]
+        _give_mask(op, assume(op.call(operator.ne, op.x, 0), shape=op.x.shape))
     rows = op.call(gather, table, op.x if op.x.dtype in INDEXES else op.cast(op.x, torch.int64), 0, 0)
     return op.cast(assume(rows, table.dtype, op.x.shape and (*op.x.shape, op.attr("output_dim"))))
 
 
 @lowering("Masking")
 def masking(op: LayerOp) -> Value:
-    mask = assume(op.call(torch.any, op.call(operator.ne, op.x, op.attr("mask_value")), -1), torch.bool)
-    op.output_masks = [mask]
+    mask = op.call(torch.any, op.call(operator.ne, op.x, op.attr("mask_value")), -1)
+    _give_mask(op, mask)
     return op.call(operator.mul, op.x, op.call(torch.unsqueeze, mask, -1))
 
 

@@ -99,3 +99,10 @@ def dot(op: LayerOp) -> Value:
     kept = (first + second[1:]).replace("b", "")
     product = op.ranked(op.call(torch.einsum, f"{first},{second}->{kept}", operands), len(kept))
     return op.ranked(op.call(torch.unsqueeze, product, 1), 2) if len(kept) == 1 else product
+
+
+@lowering("Custom>CustomScaleLayer")
+def add_scaled(op: LayerOp) -> Value:
+    """Despite its name, tf_keras's own: the residual step of InceptionResNetV2."""
+    shortcut, branch = op.inputs
+    return op.call(operator.add, shortcut, op.call(operator.mul, branch, op.attr("scale")))

@@ -19,6 +19,7 @@ from tensorferry.frontends.keras.tensorflow_ops import TensorFlow
 from tensorferry.frontends.tensorflow.attributes import decode_attribute
 from tensorferry.graph.ir import Value
 
+UNSAVED_FUNCTIONS = ("tf.__operators__.eq", "tf.__operators__.ne", "tf.einsum", "tf.meshgrid")
 # These return the very tensor that they are given if nothing changes, and its mask with it.
 _HANDING_ON = ("tf.cast", "tf.convert_to_tensor")
 
@@ -66,6 +67,14 @@ def _call_function(function: Callable[..., Any], op: LayerOp) -> list[Value]:
     if op.type in _HANDING_ON and results == op.inputs:
         op.output_masks = op.masks
     return results
+
+
+@lowering(" ".join(UNSAVED_FUNCTIONS), ANYTHING)
+def refuse_unsaved(op: LayerOp) -> Value:
+    raise op.refuse(
+        "Keras left its operands out of the file, and cannot load it either. Build the model with tf.equal, "
+        "tf.not_equal or a layer in its place, or export a SavedModel"
+    )
 
 
 for _symbol, _function in all_functions().items():

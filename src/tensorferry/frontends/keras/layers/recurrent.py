@@ -46,8 +46,14 @@ def recur(op: LayerOp) -> list[Value]:
         x, mask = op.ranked(op.call(torch.flip, x, (1,)), x.rank), mask and op.call(torch.flip, mask, (1,))
     # Keras's convolutional layers accept this setting, and pay it no heed.
     holds = not op.attr("zero_output_for_mask", False) or op.type.startswith("Conv")
-    run = Run(mask, state, holds, op.attr("stateful"), bool(op.attr("return_state", False)))
+    # When unrolled, Keras zeroes the outputs afterwards, by a mask that it never turned round.
+    is_zeroed_later = (
+        mask is not None and not holds and returns_all and op.attr("go_backwards") and op.attr("unroll", False)
+    )
+    run = Run(mask, state, holds or is_zeroed_later, op.attr("stateful"), bool(op.attr("return_state", False)))
     outputs, *finals = _run_cells(op, x, run) if op.type == "RNN" else run_cell(op, x, run)
+    if is_zeroed_later:
+        outputs = op.call(torch.where, op.call(torch.unsqueeze, op.call(torch.flip, mask, (1,)), -1), outputs, 0.0)
     if returns_all:
         op.output_masks = [op.mask]
         result = op.call(torch.transpose, outputs, 0, 1) if is_time_major else outputs
