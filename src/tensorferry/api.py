@@ -17,12 +17,14 @@ from tensorferry.graph import optimizations
 from tensorferry.graph.ir import Program
 from tensorferry.graph.passes import improve
 from tensorferry.graph.trainable import TrainableChoice
+from tensorferry.limits import room_for_nesting
 from tensorferry.outputs import new_folder, refuse_filled_folder
 
 PathLike = str | os.PathLike[str]
 Names = Sequence[str] | str | None
 
 
+@room_for_nesting()
 def load(
     path: PathLike,
     *,
@@ -55,6 +57,7 @@ def load(
         return instantiate(write_source(program))
 
 
+@room_for_nesting()
 def convert(
     path: PathLike,
     out: PathLike,
@@ -83,6 +86,7 @@ def convert(
     return description
 
 
+@room_for_nesting()
 def translate(
     path: PathLike,
     signature: str | None = None,

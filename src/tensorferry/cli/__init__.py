@@ -11,6 +11,7 @@ import typer
 from tensorferry.cli import commands
 from tensorferry.cli.terminal import print_error
 from tensorferry.errors import TensorferryError
+from tensorferry.limits import room_for_nesting
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +47,8 @@ def main(arguments: list[str] | None = None) -> None:
     # A polite kill then removes unfinished outputs, as Ctrl-C does.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        build_app()(arguments, prog_name="tensorferry")
+        with room_for_nesting():
+            build_app()(arguments, prog_name="tensorferry")
     except (TensorferryError, OSError) as error:
         print_error(str(error))
         sys.exit(2)
