@@ -184,6 +184,28 @@ def test_stateful_dataloader_across_epochs(files, workers):
         assert batch_ids(loader) == passes[1]
 
 
+@pytest.mark.parametrize(
+    ("options", "saved", "following"),
+    [
+        ({}, {"reader": [0, 1, 0, 0], "positions": [[0, 0, 0]], "window": 0, "skip": 200}, [200, 201, 202, 203]),
+        (
+            {**SHUFFLE, "equal_batches": True, "rank": 1, "world_size": 2},
+            {"reader": [1, 2, 0, 0], "positions": [[0, 396, 27302], [0, 96, 6580]], "window": 3, "skip": 9},
+            [508, 554, 522, 552],
+        ),
+    ],
+)
+def test_states_that_version_0_1_saved_still_resume(write, options, saved, following):
+    ranges = {"a": range(400), "c": range(400, TOTAL)}
+    paths = [write(({"id": i, "pad": bytes(i % 50)} for i in numbers), name) for name, numbers in ranges.items()]
+    state = {"version": 1, "files": "2 (names and sizes 6a0e31023392800f)", "seed": 0, "batch_size": 4, "epoch": 0}
+    state |= {key: options.get(key, False) for key in ("shuffle", "shuffle_bytes", "equal_batches")}
+    whole = batch_ids(RecordDataset(paths, 4, SPEC, **options))
+    resumed = RecordDataset(paths, 4, SPEC, **options)
+    resumed.load_state_dict(state | saved)
+    assert batch_ids(resumed) == whole[50:] and whole[50] == following
+
+
 def test_a_state_that_does_not_belong_is_refused(files):
     dataset = RecordDataset(files, 8, SPEC, rank=0, world_size=2, shuffle=True)
     next(iter(dataset))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tensorferry.errors import FormatError
-from tensorferry.formats.remote_urls import Url, locate
+from tensorferry.formats.remote_urls import MissingError, Url, locate
 from tensorferry.records.pipeline import ordered_map
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -179,11 +179,16 @@ def _record_files(paths: Iterable[str]) -> list[str]:
 
 
 def _whole_shard_set(name: str, shards: list[str]) -> list[str]:
-    first = shards[0]
-    if not is_file(first):
-        beside = _entries(first.parent) if isinstance(first, Url) else glob.glob(glob.escape(first) + ".*")
-        with_suffix = _record_files(path for path in beside if path.startswith(f"{first}."))
-        if len(with_suffix) == 1:
-            shards = [with_ending(shard, with_suffix[0].removeprefix(first)) for shard in shards]
+    if not is_file(shards[0]) and len(with_suffix := _record_files(_with_any_suffix(shards[0]))) == 1:
+        shards = [with_ending(shard, with_suffix[0].removeprefix(shards[0])) for shard in shards]
     require_shards(name, shards)
     return shards
+
+
+def _with_any_suffix(path: str) -> list[str]:
+    if not isinstance(path, Url):
+        return glob.glob(glob.escape(path) + ".*")
+    try:
+        return [entry for entry in _entries(path.parent) if entry.startswith(f"{path}.")]
+    except MissingError:
+        return []

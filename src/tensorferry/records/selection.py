@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorferry.formats.remote_urls import locate
+from tensorferry.formats.remote_urls import RemoteError, locate
 from tensorferry.records.blocks import Block
 from tensorferry.records.errors import Place, RecordError, TruncatedError
 from tensorferry.records.paths import Paths, find_files, inside, is_file
@@ -67,7 +67,10 @@ def select(paths: Paths, split: str | None) -> Selection:
 
 
 def is_tfds_folder(paths: Paths) -> bool:
-    return isinstance(paths, str | os.PathLike) and is_file(inside(locate(paths), "dataset_info.json"))
+    try:
+        return isinstance(paths, str | os.PathLike) and is_file(inside(locate(paths), "dataset_info.json"))
+    except RemoteError:  # Servers answer in many ways for a name below a file.
+        return False
 
 
 def warn_of_tfds_folder(paths: Paths) -> None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,7 +12,8 @@ from isal import isal_zlib
 
 from tensorferry.errors import OutputError, TensorferryError
 from tensorferry.formats.remote_files import new_output, remove_output
-from tensorferry.formats.remote_urls import locate
+from tensorferry.formats.remote_urls import Url, locate
+from tensorferry.outputs import uninterrupted
 from tensorferry.records import _core
 from tensorferry.records.encoding import encode_example, encode_sequence_example
 from tensorferry.records.paths import PathLike, shard_names
@@ -76,12 +77,15 @@ class RecordWriter:
         with self._discard_on_error():
             for shard in self._shards:
                 shard.flush(last=True)
-            # Renames are not atomic as a set. The first shard goes first and comes back last, so that a crash between
-            # them leaves a set that is plainly incomplete, and never old shards mixed with new ones.
-            if len(self.paths) > 1 and self._force:
-                remove_output(self.paths[0])
-        self._shards = []
-        self._outputs.close()
+        # Renames are not atomic as a set. The first shard goes first and comes back last, so that a crash between them
+        # leaves a set that is plainly incomplete, and never old shards mixed with new ones. Uploads take too long to
+        # hold Ctrl-C back for.
+        with nullcontext() if isinstance(self.paths[0], Url) else uninterrupted():
+            with self._discard_on_error():
+                if len(self.paths) > 1 and self._force:
+                    remove_output(self.paths[0])
+            self._shards = []
+            self._outputs.close()
 
     def __enter__(self) -> Self:
         return self
