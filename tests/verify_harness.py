@@ -1,15 +1,52 @@
-"""Models with a recording each, so that many faults can be planted for one start of TensorFlow."""
+"""Models with a recording each, so that many faults can be planted for one run of the original."""
 
 import shutil
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import tensorferry
-from tensorferry.verify import report
+from tensorferry.verify import child_process, report
 from tensorferry.verify.check import Request, check
+from tensorferry.verify.child import recorder
+
+
+def in_this_process():
+    """Spares a start of TensorFlow. One test for each runtime does without it."""
+    return mock.patch.object(child_process, "run_child", lambda python, runtime, scratch: recorder.main(scratch))
+
+
+def verify(model, **options):
+    with in_this_process():
+        return report.as_json(check(Request(model=model, **options)))
+
+
+def outcome(result):
+    return result["verdict"], result["cause"], result["first_divergence"] and result["first_divergence"]["op_type"]
+
+
+def nodes_named(result):
+    assert outcome(result)[:2] == ("differ", "op"), result
+    return [node["name"] for node in result["first_divergence"]["nodes"]]
+
+
+def assert_agrees_throughout(result, least):
+    assert (outcome(result), result["warnings"], result["notes"]) == (("agree", None, None), [], []), result
+    assert result["intermediates"]["compared"] == result["intermediates"]["total"] >= least
+
+
+def python_without_torch(folder):
+    """An interpreter that can import neither torch nor tensorferry."""
+    (folder / "hidden").mkdir()
+    for name in ("torch", "tensorferry", "onnx"):
+        (folder / f"hidden/{name}.py").write_text("raise ImportError")
+    (folder / "python").write_text(f'#!/bin/sh\nPYTHONPATH="{folder}/hidden" exec "{sys.executable}" "$@"\n')
+    (folder / "python").chmod(0o755)
+    return folder / "python"
 
 
 @dataclass
@@ -32,7 +69,11 @@ class Case:
         return folder
 
     def verify(self, folder=None, **options):
-        return report.as_json(check(Request(model=self.model, converted=folder, replay=self.recording, **options)))
+        return verify(self.model, converted=folder, replay=self.recording, **options)
+
+    def converted_again(self, into, **options):
+        tensorferry.convert(self.model, into / "again", **options)
+        return replace(self, folder=into / "again")
 
 
 def record_case(model, into, *, runs=(), **options):
@@ -40,8 +81,8 @@ def record_case(model, into, *, runs=(), **options):
     files = [str(into / f"run{number}.npz") for number in range(len(runs))]
     for file, arrays in zip(files, runs, strict=True):
         np.savez(file, **arrays)
-    request = Request(model=model, converted=into / "converted", data=files, record=into / "recording.zip")
-    return Case(model, request.converted, request.record, report.as_json(check(request)))
+    folder, recording = into / "converted", into / "recording.zip"
+    return Case(model, folder, recording, verify(model, converted=folder, data=files, record=recording))
 
 
 def many_ops(x):

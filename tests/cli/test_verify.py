@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from model_harness import save_function
-from verify_harness import record_case
+from verify_harness import in_this_process, python_without_torch, record_case
 
 from tensorferry.rules import registry
-from tensorferry.verify import tensorflow_side
+from tensorferry.verify import child
 
 FAULT = ("eps=0.001", "eps=0.1")
 
@@ -30,13 +30,8 @@ def replay(command, digits):
 
 def test_another_interpreter_records_and_a_replay_needs_no_tensorflow(command, digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # This interpreter can import neither torch nor tensorferry.
-    for name in ("torch", "tensorferry"):
-        Path(f"{name}.py").write_text("raise ImportError")
-    Path("python").write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec "{sys.executable}" "$@"\n')
-    Path("python").chmod(0o755)
-    options = ["--python", "./python", "--shape", "image=5,8,8,1", "--seed", "3", "--record", "tf.zip"]
-    first = command("verify", digits.model, *options)
+    options = ["--python", f"./{python_without_torch(tmp_path).name}", "--shape", "image=5,8,8,1", "--seed", "3"]
+    first = command("verify", digits.model, *options, "--record", "tf.zip")
     assert (first.status, first.err) == (0, "")
     assert "[5, 10]" in first.out and "on inputs made with seed 3.\nThey agree.\n" in first.out
     script = "import sys; del sys.path[0]; sys.modules['tensorflow'] = None; from tensorferry.cli import main; main()"
@@ -45,8 +40,8 @@ def test_another_interpreter_records_and_a_replay_needs_no_tensorflow(command, d
     assert (second.returncode, second.stdout.splitlines()[-2:]) == (0, first.out.splitlines()[-2:]), second.stderr
 
 
-def test_tensorflows_side_is_valid_for_older_pythons():
-    for file in Path(tensorflow_side.__file__).parent.glob("*.py"):
+def test_the_child_program_is_valid_for_older_pythons():
+    for file in Path(child.__file__).parent.glob("*.py"):
         assert ast.parse(file.read_text(), feature_version=(3, 8)).body
 
 
@@ -100,7 +95,8 @@ def test_the_page_works_in_a_browser(replay, digits, tmp_path):
 
 def test_inputs_that_tensorflow_rejects_decide_nothing(command, tmp_path):
     model = save_function(lambda x: {"y": tf.reshape(x, [7])}, tmp_path / "model", {"x": [None]})
-    result = command("verify", model, "--record", tmp_path / "tf.zip")
+    with in_this_process():
+        result = command("verify", model, "--record", tmp_path / "tf.zip")
     assert result.status == 2 and "Traceback" not in result.err and not (tmp_path / "tf.zip").exists()
     assert all(part in result.err for part in ("TensorFlow rejected", "x [2]", "reshape", "--shape"))
 

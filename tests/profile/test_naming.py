@@ -1,10 +1,12 @@
 import pytest
 
-from tensorferry.profile.naming import book
+from tensorferry.profile.naming import Call, book
+from tensorferry.verify.runtimes import KERAS, ONNX, TENSORFLOW
+from tensorferry.verify.steps import Node
 
 
-def nodes(*pairs):
-    return [dict(zip(("name", "op"), pair.split(), strict=True)) for pair in pairs]
+def nodes(*pairs, module=None):
+    return Call(1, "call", [Node(*pair.split()) for pair in pairs], module)
 
 
 @pytest.mark.parametrize(
@@ -15,6 +17,7 @@ def nodes(*pairs):
         (["mha/einsum/E Einsum", "mha/softmax/S Softmax", "mha/einsum_1/E Einsum"], "Einsum+Softmax", "mha"),
         (["bn/Reshape Reshape", "bn/batchnorm/mul Mul", "bn/batchnorm/add AddV2"], "Mul+AddV2", "bn"),
         (["gru/MatMul MatMul", "gru/TensorArrayV2 TensorListReserve", "gru/while While"], "While", "gru"),
+        (["conv/Conv2D Conv2D", "bn/FusedBatchNormV3 FusedBatchNormV3"], "Conv2D", "conv"),
         (["flat/Shape Shape", "flat/Reshape Reshape"], "Reshape", "flat"),
         (["StatefulPartitionedCall/a/PartitionedCall_2/b/Relu Relu"], "Relu", "a/b"),
         (["einsum/Einsum Einsum"], "Einsum", "einsum"),
@@ -22,7 +25,7 @@ def nodes(*pairs):
     ],
 )
 def test_a_fused_call_is_booked_to_the_op_that_does_the_work(fused, op, layer):
-    booking, _ = book([nodes(*fused), nodes("other/Tanh Tanh")], None)
+    booking, _ = book([nodes(*fused), nodes("other/Tanh Tanh")], TENSORFLOW, None)
     assert (booking.op, booking.layer) == (op, layer)
 
 
@@ -32,8 +35,23 @@ def test_a_fused_call_is_booked_to_the_op_that_does_the_work(fused, op, layer):
 )
 def test_the_models_own_name_is_left_out_and_depth_merges_layers(depth, layers):
     calls = [nodes(f"{name} Relu") for name in ("net/base/a/x", "net/base/b/x", "net/head/x", "net/x")]
-    assert [booking.layer for booking in book(calls, depth)] == layers
+    assert [booking.layer for booking in book(calls, TENSORFLOW, depth)] == layers
 
 
 def test_a_single_layer_keeps_its_name():
-    assert book([nodes("net/dense/MatMul MatMul")], None)[0].layer == "dense"
+    assert book([nodes("net/dense/MatMul MatMul")], TENSORFLOW, None)[0].layer == "dense"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "call", "op", "layer"),
+    [
+        (KERAS, nodes("pad ZeroPadding2D", "base@1/conv@2 Conv2D", "bn BatchNormalization"), "Conv2D", "base/conv"),
+        (KERAS, nodes("base/gelu Activation"), "Activation", "base/gelu"),
+        (ONNX, nodes("/block/fc/Transpose Transpose", "/block/fc/Gemm Gemm"), "Gemm", "block/fc"),
+        (ONNX, nodes("node_7 Conv", module="layer1_0.conv"), "Conv", "layer1_0/conv"),
+        (ONNX, nodes("node_8 Relu"), "Relu", "(top level)"),
+    ],
+)
+def test_keras_layers_and_onnx_nodes_are_booked(runtime, call, op, layer):
+    booking, _ = book([call, nodes("other/Tanh Tanh")], runtime, None)
+    assert (booking.op, booking.layer) == (op, layer)

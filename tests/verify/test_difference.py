@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tensorferry.verify.child import array_store
 from tensorferry.verify.difference import as_value, compare, jitter
-from tensorferry.verify.tensorflow_side import array_store
 
 INF, NAN = math.inf, math.nan
 
@@ -39,9 +39,9 @@ def test_errors(ours, theirs, error):
 
 def test_a_difference_shows_the_worst_value():
     ours, theirs = torch.tensor([[1.0, 2.0], [3.5, 4.0]]), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
-    assert compare(ours, theirs).detail == "relative error 1.2e-01; 3.5 at [1, 0], where TensorFlow has 3"
+    assert compare(ours, theirs).detail == "relative error 1.2e-01; 3.5 at [1, 0], where the original has 3"
     words = np.array([b"a", b"b"], dtype=object)
-    assert compare(words, words[[0, 0]]).detail == "1 of 2 values differ; b'b' at [1], where TensorFlow has b'a'"
+    assert compare(words, words[[0, 0]]).detail == "1 of 2 values differ; b'b' at [1], where the original has b'a'"
 
 
 def test_jitter_is_as_small_as_rounding_and_keeps_ties_and_whole_numbers():

@@ -4,14 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from model_harness import save_function, save_graph
-from verify_harness import record_case
+from verify_harness import outcome, record_case
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).standard_normal((4, 16)).astype(np.float32)
-
-
-def outcome(result):
-    return result["verdict"], result["cause"], result["first_divergence"] and result["first_divergence"]["op_type"]
 
 
 @pytest.fixture(scope="module")

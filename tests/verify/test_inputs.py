@@ -15,7 +15,7 @@ TEXT = port("text", "string", [None])
 
 
 def first_run(ports, *files, shapes=(), seed=0):
-    return choose_data(ports, [str(file) for file in files], shapes, seed).runs[0]
+    return choose_data(ports, [str(file) for file in files], shapes, seed, {}).runs[0]
 
 
 def test_inputs_are_made_from_the_signature_and_the_seed():
@@ -45,7 +45,7 @@ def test_a_shape_sets_the_free_sizes(shape):
         ("image=1,-5,3", "is not a shape"),
         ("picture=1,5,3", "must name one of the inputs: image:0, ids"),
         ("1,2", "must name one of the inputs"),
-        ("image=999999,999999,3", "too large"),
+        ("image=999999,999999,3", "TENSORFERRY_MAX_TENSOR_BYTES"),
     ],
 )
 def test_a_bad_shape_is_refused(shape, message):

@@ -1,21 +1,39 @@
 """Which original op and which layer a call of the port is booked to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-Node = Mapping[str, str]  # as the manifest has it: a name and an op
+from tensorferry.verify.runtimes import KERAS, TENSORFLOW, Runtime
+from tensorferry.verify.steps import Node
 
 TOP_LEVEL = "(top level)"
-# In a fused call these do the work, and a padding, bias or reshape beside them comes almost free.
-_HEAVY = re.compile("Conv|MatMul|Einsum|Norm|Pool|Softmax|Gather|FFT|LSTM|GRU|RNN")
-_PLUMBING = re.compile("Cast|ConcatV2|ExpandDims|Fill|Identity|Pack|Prod|Reshape|Shape|Squeeze|StridedSlice")
-_CALL_SCOPE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
+_PLUMBING = "Cast|Concat(V2)?|ExpandDims|Fill|Identity|Pack|Prod|Reshape|Shape|(Uns|S)queeze|StridedSlice"
+# A fused call goes to the first of these kinds that it has. A padding, bias or folded norm comes almost free.
+_WORKERS = [
+    re.compile(pattern)
+    for pattern in (
+        "^(Stateless)?While$",  # a recurrent layer, as one call
+        "Conv|MatMul|Gemm|Dense|Einsum|Attention|Pool|Softmax|FFT|LSTM|GRU|RNN|Bidirectional",
+        "Norm",
+        "Gather",
+        f"^(?!({_PLUMBING})$)",
+    )
+]
 # Scopes that TensorFlow's own functions open inside a layer.
 _FUNCTION_SCOPE = re.compile(
     r"(Conv[123]D|Gelu|Tensordot|batchnorm|cond|convolution|depthwise|einsum|embedding_lookup|moments|resize|"
     r"separable_conv2d|while)(_\d+)?"
 )
+
+
+class Call(NamedTuple):
+    """A call in `model.py`. One that the user wrote has no nodes."""
+
+    line: int | None
+    runs_as: str
+    nodes: Sequence[Node]
+    module: str | None
 
 
 class Booking(NamedTuple):
@@ -24,30 +42,38 @@ class Booking(NamedTuple):
     nodes: tuple[str, ...]  # the names of the nodes that `op` stands for
 
 
-def book(calls: Sequence[Sequence[Node]], depth: int | None) -> list[Booking]:
-    """One booking for each call, given as its original nodes. `depth` cuts the names of layers to so many scopes."""
-    principals = [_principal(nodes) for nodes in calls]
-    scopes = _without_model_name([_scope(nodes[-1]["name"]) if nodes else () for nodes in principals])
+def book(calls: Sequence[Call], runtime: Runtime, depth: int | None) -> list[Booking]:
+    """One booking for each call. `depth` cuts the names of layers to so many scopes."""
+    principals = [_principal(call.nodes) for call in calls]
+    scopes = [
+        _scope(nodes[-1].name, call.module, runtime) if nodes else ()
+        for call, nodes in zip(calls, principals, strict=True)
+    ]
     return [
         Booking(
-            op="+".join(dict.fromkeys(node["op"] for node in nodes)),
+            op="+".join(dict.fromkeys(node.op for node in nodes)),
             layer="/".join(scope[:depth]) or TOP_LEVEL,
-            nodes=tuple(node["name"] for node in nodes),
+            nodes=tuple(node.name for node in nodes),
         )
-        for nodes, scope in zip(principals, scopes, strict=True)
+        for nodes, scope in zip(principals, _without_model_name(scopes), strict=True)
     ]
 
 
 def _principal(nodes: Sequence[Node]) -> Sequence[Node]:
-    loops = [node for node in nodes if node["op"] in ("While", "StatelessWhile")]  # a recurrent layer, as one call
-    heavy = [node for node in nodes if _HEAVY.search(node["op"])]
-    return loops or heavy or [node for node in nodes if not _PLUMBING.fullmatch(node["op"])] or nodes[-1:]
+    kinds = ([node for node in nodes if pattern.search(node.op)] for pattern in _WORKERS)
+    return next(filter(None, kinds), nodes[-1:])
 
 
-def _scope(name: str) -> tuple[str, ...]:
-    scope = [part for part in name.split("/")[:-1] if not _CALL_SCOPE.fullmatch(part)]
-    while scope and _FUNCTION_SCOPE.fullmatch(scope[-1]) and len(scope) > 1:
-        scope.pop()
+def _scope(node: str, module: str | None, runtime: Runtime) -> tuple[str, ...]:
+    parts = [part for part in runtime.authors_name(node).split("/") if part]
+    if runtime == KERAS:  # A node is one call of a layer.
+        return tuple(re.sub(r"@\d+$", "", part) for part in parts)
+    scope = parts[:-1]
+    if runtime == TENSORFLOW:
+        while len(scope) > 1 and _FUNCTION_SCOPE.fullmatch(scope[-1]):
+            scope.pop()
+    elif not scope and module:  # Many ONNX exporters just number their nodes.
+        return tuple(module.split("."))
     return tuple(scope)
 
 

@@ -10,8 +10,9 @@ import torch
 from tensorferry.bench.options import Options
 from tensorferry.bench.setting import isolated
 from tensorferry.errors import TensorferryError, UnsupportedError
+from tensorferry.profile.naming import Call
 from tensorferry.profile.operator_calls import OperatorCalls, record_calls
-from tensorferry.profile.report import Call, summarize
+from tensorferry.profile.report import summarize
 from tensorferry.profile.sites import runs_as, timed_steps
 from tensorferry.profile.stopwatches import stopwatch_for
 from tensorferry.profile.timing import OUTSIDE, time_model
@@ -27,7 +28,8 @@ class Profiler:
     def __init__(self, port: Port, options: Options, data_file: str | None, shapes: Sequence[str], seed: int) -> None:
         self._port, self._options, self._seed = port, options, seed
         self._device = torch.device(options.device)
-        self._data = choose_data(port.manifest["inputs"], [data_file] if data_file else [], shapes, seed)
+        files = [data_file] if data_file else []
+        self._data = choose_data(port.manifest["inputs"], files, shapes, seed, port.usual_shapes)
         self._steps, forward = timed_steps(port)
         self._probes = Probes(self._steps, forward)
         self._arguments: tuple[Any, ...] = tuple(self._data.runs[0].values())
@@ -42,9 +44,7 @@ class Profiler:
         with self._running():
             times = time_model(self._run, lambda: self._lapped(*self._arguments), self._stopwatch, self._options)
         modules = dict(self._model.named_modules(prefix="self", remove_duplicate=False))
-        calls = [
-            Call(step.line, runs_as(step, modules), [node._asdict() for node in step.nodes]) for step in self._steps
-        ]
+        calls = [Call(step.line, runs_as(step, modules), step.nodes, step.module) for step in self._steps]
         arrays = self._data.runs[0]
         return {
             "format_version": FORMAT_VERSION,
@@ -52,7 +52,7 @@ class Profiler:
             "threads": self._options.threads,
             "inputs": [{"name": name, "shape": list(array.shape)} for name, array in arrays.items()],
             "data": self._data.description,
-            **summarize(calls, times, depth),
+            **summarize(calls, times, self._port.runtime, depth),
         }
 
     def operator_calls(self) -> OperatorCalls:

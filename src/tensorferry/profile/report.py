@@ -3,11 +3,12 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorferry.bench.timing import spread
-from tensorferry.profile.naming import Booking, Node, book
+from tensorferry.profile.naming import Booking, Call, book
 from tensorferry.profile.timing import OUTSIDE, Times
+from tensorferry.verify.runtimes import Runtime
 
 OUTSIDE_CALLS = "(outside calls)"
 EDITED = "(edited code)"
@@ -15,17 +16,9 @@ EDITED = "(edited code)"
 Row = dict[str, Any]
 
 
-class Call(NamedTuple):
-    """A call in `model.py`. One that the user wrote has no nodes."""
-
-    line: int | None
-    runs_as: str
-    nodes: Sequence[Node]
-
-
-def summarize(sites: Sequence[Call], times: Times, depth: int | None) -> dict[str, Any]:
+def summarize(sites: Sequence[Call], times: Times, runtime: Runtime, depth: int | None) -> dict[str, Any]:
     """A call's label in `times` is its position in `sites`."""
-    bookings = book([site.nodes for site in sites], depth)
+    bookings = book(sites, runtime, depth)
     ran = [label for label in range(len(sites)) if label in times.counts]
     calls = [_call(sites[label], bookings[label], times, label) for label in ran]
     outside: Row = {"line": None, "runs_as": None, "op": OUTSIDE_CALLS, "layer": OUTSIDE_CALLS, "nodes": [], "count": 1}
@@ -57,7 +50,7 @@ def _call(site: Call, booking: Booking, times: Times, label: int) -> Row:
         "runs_as": site.runs_as,
         "op": booking.op if site.nodes else EDITED,
         "layer": booking.layer if site.nodes else EDITED,
-        "nodes": list(site.nodes),
+        "nodes": [node._asdict() for node in site.nodes],
         "count": times.counts[label],
         "ms": times.median_ms[label],
     }

@@ -31,10 +31,12 @@ def timed_steps(port: Port) -> tuple[list[Step], Forward]:
     # What is no step in the written text, such as `float("inf")`, is part of the call around it.
     parts = written.keys() - {step.written for step in calls}
     timed = [each for each in forward.operations if each in known or ast.unparse(each.node) not in parts]
-    return [
-        Step("call", known[each].nodes if each in known else [], [], each.node.lineno, site=Site(each))
-        for each in timed
-    ], forward
+    return [_timed(each, known.get(each)) for each in timed], forward
+
+
+def _timed(operation: Operation, written: Step | None) -> Step:
+    nodes, module = (written.nodes, written.module) if written else ([], None)
+    return Step("call", nodes, [], operation.node.lineno, module=module, site=Site(operation))
 
 
 def _with_inner(operation: Operation, taken: set[Operation]) -> Iterator[Operation]:

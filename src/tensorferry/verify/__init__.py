@@ -1,1 +1,1 @@
-"""`tensorferry verify`: compare a converted model with TensorFlow's run of the original. All of it is internal."""
+"""`tensorferry verify`: compare a converted model with a run of the original. All of it is internal."""

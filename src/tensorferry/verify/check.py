@@ -3,20 +3,18 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensorferry import api
 from tensorferry.errors import TensorferryError
-from tensorferry.formats.model_files import ModelFile, open_model
-from tensorferry.frontends.tensorflow.flat_graph import FlatGraph
-from tensorferry.frontends.tensorflow.interface import choose_interface
-from tensorferry.frontends.tensorflow.reader import naming_file
+from tensorferry.formats.remote import local_model
 from tensorferry.outputs import new_file
-from tensorferry.verify.inputs import choose_data
-from tensorferry.verify.original import find_python, record_original
-from tensorferry.verify.port import Port, port_of_folder, port_of_program
+from tensorferry.verify.child_process import find_python, record_original
+from tensorferry.verify.inputs import Data, choose_data
+from tensorferry.verify.originals import Original, Settings, names, open_original
+from tensorferry.verify.port import Port, port_of_folder, port_of_program, usual_shapes
 from tensorferry.verify.recording import open_recording
 from tensorferry.verify.verdict import Verdict, judge
 
@@ -25,12 +23,15 @@ from tensorferry.verify.verdict import Verdict, judge
 class Request:
     """The options of `tensorferry verify`."""
 
-    model: Path
+    model: str | Path  # or a URL
     converted: Path | None = None
     signature: str | None = None
     tags: list[str] | None = None
     inputs: list[str] | None = None
     outputs: list[str] | None = None
+    optimize: bool = False
+    rules: Sequence[Path] = ()  # which have been imported
+    trust_lambdas: bool = False
     data: Sequence[str] = ()
     shapes: Sequence[str] = ()
     seed: int = 0
@@ -42,58 +43,72 @@ class Request:
 
 
 def check(request: Request) -> Verdict:
-    python = find_python(request.python)
-    model = open_model(request.model)
+    settings = Settings(find_python(request.python), request.rules, request.trust_lambdas)
+    with local_model(request.model) as path:
+        original = open_original(path)
+        port = _open_port(request, path, original)
+        with _recording_file(request, original, port, settings) as file, open_recording(file) as recording:
+            if request.replay is not None:
+                recording.refuse_other_subject(original.subject(port.manifest), original.path)
+            return judge(port, recording, request.tolerance)
+
+
+def _open_port(request: Request, path: Path, original: Original) -> Port:
     if request.converted is None:
-        port = port_of_program(
-            api.translate(request.model, request.signature, request.tags, request.inputs, request.outputs)
-        )
-    else:
-        port = port_of_folder(request.converted)
-        _refuse_other_interface(request, model, port)
-    with _recording_file(request, model, port, python) as file, open_recording(file) as recording:
-        if request.replay is not None:
-            recording.refuse_other_subject(model, port.manifest)
-        return judge(port, recording, request.tolerance)
+        chosen = request.signature, request.tags, request.inputs, request.outputs
+        port = port_of_program(api.translate(path, *chosen, optimize=request.optimize))
+        original.bind(port.manifest)
+        return port
+    port = port_of_folder(request.converted, optimize=request.optimize)
+    _refuse_other_options(request, port)
+    try:
+        if port.runtime != original.runtime:
+            raise TensorferryError(f"Its original is a {port.manifest['source']['kind']}, unlike {original.path}.")
+        original.bind(port.manifest)
+    except TensorferryError as error:
+        raise TensorferryError(f"{request.converted} is not a conversion of this model. {error}") from error
+    return port
 
 
 @contextmanager
-def _recording_file(request: Request, model: ModelFile, port: Port, python: str) -> Iterator[Path]:
+def _recording_file(request: Request, original: Original, port: Port, settings: Settings) -> Iterator[Path]:
     if request.replay is not None:
         yield request.replay
         return
-    data = choose_data(port.manifest["inputs"], request.data, request.shapes, request.seed)
+    data = _choose_data(request, original, port)
     with tempfile.TemporaryDirectory(prefix="tensorferry-") as scratch:
-        file = record_original(model, port.manifest, data, python, Path(scratch))
+        file = record_original(original, port.manifest, data, settings, Path(scratch))
         if request.record is not None:
             with new_file(request.record, force=request.force) as staged:
                 shutil.copyfile(file, staged)
         yield file
 
 
-def _refuse_other_interface(request: Request, model: ModelFile, port: Port) -> None:
-    """A folder brings its own signature, inputs and outputs, which the model has to have."""
-    source, folder = port.manifest["source"], request.converted
-    names = {role: [declared["name"] for declared in port.manifest[role]] for role in ("inputs", "outputs")}
-    converted_with = {"signature": source["signature"], "tags": source["tags"], **names}
-    for option, used in converted_with.items():
+def _choose_data(request: Request, original: Original, port: Port) -> Data:
+    usual = port.usual_shapes
+    if not usual and not request.data and original.is_fed_midway():
+        with suppress(TensorferryError):  # A folder runs without the rules that it was converted with.
+            fed = [declared["name"] for declared in port.manifest["inputs"] if not declared["tensor"].endswith(":mask")]
+            usual = usual_shapes(api.translate(original.path, inputs=fed, outputs=names(port.manifest, "outputs")))
+    try:
+        return choose_data(port.manifest["inputs"], request.data, request.shapes, request.seed, usual)
+    except TensorferryError as error:
+        if request.data:
+            raise
+        raise type(error)(f"{original.path}: {error}") from error
+
+
+def _refuse_other_options(request: Request, port: Port) -> None:
+    """A folder brings its own signature, inputs and outputs."""
+    source = port.manifest["source"]
+    ports = {role: names(port.manifest, role) for role in ("inputs", "outputs")}
+    for option, used in {"signature": source["signature"], "tags": source["tags"], **ports}.items():
         given = getattr(request, option)
         if given is not None and _spelling(given) != _spelling(used):
             raise TensorferryError(
-                f"{folder} was converted with the {option} {used}, not {given}. Leave out --{option}."
+                f"{request.converted} was converted with the {option} {used}, not {given}. Leave out --{option}."
             )
-    try:
-        meta_graph = model.select(source["tags"] or None)
-        with naming_file(model):
-            found = choose_interface(FlatGraph(meta_graph), meta_graph, source["signature"], *names.values())
-    except TensorferryError as error:
-        raise TensorferryError(f"{folder} is not a conversion of this model. {error}") from error
-    # The model may have been saved again since, with other numbers in the names of its tensors.
-    for role, tensors in (("inputs", found.inputs), ("outputs", found.outputs)):
-        for declared in port.manifest[role]:
-            declared["tensor"] = str(tensors[declared["name"]])
-    source["tags"] = sorted(meta_graph.meta_info_def.tags)
 
 
-def _spelling(names: str | list[str] | None) -> set[str]:
-    return {name.removesuffix(":0") for name in ([names] if isinstance(names, str) else names or ())}
+def _spelling(given: str | list[str] | None) -> set[str]:
+    return {name.removesuffix(":0") for name in ([given] if isinstance(given, str) else given or ())}

@@ -1,7 +1,7 @@
 """Which step is wrong, if any.
 
 Two passes give each step two errors. Its accumulated error is what the model has by then. Its own error is what it
-makes of TensorFlow's operands, so that no earlier rounding or fault counts against it.
+makes of the original's operands, so that no earlier rounding or fault counts against it.
 """
 
 import math
@@ -18,7 +18,7 @@ _FAR_BEYOND_NOISE = 1000
 _PLAINLY_WRONG = 1e-3
 _LASTING_STEPS = 5
 # These have several right results, which differ in sign or order.
-_AMBIGUOUS_OPS = ("Svd", "Qr", "Lu", "Eig", "SelfAdjointEig", "SelfAdjointEigV2", "TopKV2")
+_AMBIGUOUS_OPS = ("Svd", "Qr", "Lu", "Eig", "SelfAdjointEig", "SelfAdjointEigV2", "TopKV2", "TopK")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Diagnosis:
 
     def fault_of(self, step: Step) -> Fault:
         reading = self.suspects[step]
-        name = reading.place.tensor.rpartition(":")[0]
+        name = self._passes.recording.node_of(reading.place.tensor)
         nodes = step.nodes
         # A value stands for several tensors if the ops between them were taken to change nothing. One of them did.
         firsts = [result[0].tensor for result in step.results if result]
@@ -63,7 +63,7 @@ class Diagnosis:
         return self._fault(step, nodes, reading.difference.detail, reading)
 
     def follows_other_path(self, fault: Fault) -> bool:
-        """Whether the step is blamed only because a loop or branch before it went another way than TensorFlow's."""
+        """Whether the step is blamed only because a loop or branch before it went another way in the original."""
         miscounted = self.isolated.miscounts.keys()
         if fault.step.is_edited or fault.step in miscounted:
             return False
@@ -72,7 +72,7 @@ class Diagnosis:
 
     def has_hidden_fault(self) -> bool:
         """Whether a suspect is really wrong, though the outputs are within the tolerance."""
-        # TensorFlow's own kernels are sometimes a little off, so unedited code has to be further out.
+        # The original's own kernels are sometimes a little off, so unedited code has to be further out.
         suspects = {
             step
             for step, reading in self.suspects.items()

@@ -65,32 +65,33 @@ def as_value(array: np.ndarray) -> Value:
     return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-def compare(ours: Any, theirs: Value) -> Difference:
+def compare(ours: Any, theirs: Value, runtime: str = "the original") -> Difference:
     if not is_value(ours):
-        return Difference(math.inf, f"a {type(ours).__name__}, where TensorFlow has a tensor")
+        return Difference(math.inf, f"a {type(ours).__name__}, where {runtime} has a tensor")
     if tuple(ours.shape) != tuple(theirs.shape):
-        return Difference(math.inf, f"shape {list(ours.shape)}, where TensorFlow has {list(theirs.shape)}")
+        return Difference(math.inf, f"shape {list(ours.shape)}, where {runtime} has {list(theirs.shape)}")
     if dtype_of(ours) != dtype_of(theirs):
-        return Difference(math.inf, f"dtype {dtype_of(ours)}, where TensorFlow has {dtype_of(theirs)}")
+        return Difference(math.inf, f"dtype {dtype_of(ours)}, where {runtime} has {dtype_of(theirs)}")
     if not math.prod(theirs.shape):
         return Difference(0.0)
     if isinstance(theirs, np.ndarray):
-        return _compare_exactly(ours, theirs)
+        return _compare_exactly(ours, theirs, runtime)
     ours = ours.detach().cpu()
     if theirs.is_floating_point() or theirs.is_complex():
-        return _compare_floats(ours, theirs)
-    return _compare_exactly(ours.numpy(), theirs.numpy())
+        return _compare_floats(ours, theirs, runtime)
+    return _compare_exactly(ours.numpy(), theirs.numpy(), runtime)
 
 
-def _compare_exactly(ours: np.ndarray, theirs: np.ndarray) -> Difference:
+def _compare_exactly(ours: np.ndarray, theirs: np.ndarray, runtime: str) -> Difference:
     wrong = np.flatnonzero(ours != theirs)
     if not wrong.size:
         return Difference(0.0)
-    example = _example(int(wrong[0]), theirs.shape, repr(ours.item(wrong[0]))[:60], repr(theirs.item(wrong[0]))[:60])
+    mine, wanted = (repr(array.item(wrong[0]))[:60] for array in (ours, theirs))
+    example = _example(int(wrong[0]), theirs.shape, mine, wanted, runtime)
     return Difference(wrong.size / theirs.size, f"{wrong.size:,} of {theirs.size:,} values differ; {example}")
 
 
-def _compare_floats(ours: Tensor, theirs: Tensor) -> Difference:
+def _compare_floats(ours: Tensor, theirs: Tensor, runtime: str) -> Difference:
     if theirs.element_size() < 4:
         ours, theirs = ours.float(), theirs.float()
     errors, sizes = (ours - theirs).abs(), theirs.abs()
@@ -111,13 +112,13 @@ def _compare_floats(ours: Tensor, theirs: Tensor) -> Difference:
         return Difference(0.0)
     worst = int(errors.argmax())
     mine, wanted = (f"{tensor[np.unravel_index(worst, theirs.shape)].item():.7g}" for tensor in (ours, theirs))
-    example = _example(worst, theirs.shape, mine, wanted)
+    example = _example(worst, theirs.shape, mine, wanted, runtime)
     return Difference(error, f"relative error {error:.1e}; {example}" if math.isfinite(error) else example)
 
 
-def _example(position: int, shape: tuple[int, ...], ours: str, theirs: str) -> str:
+def _example(position: int, shape: tuple[int, ...], ours: str, theirs: str, runtime: str) -> str:
     place = f" at {[int(index) for index in np.unravel_index(position, shape)]}" if shape else ""
-    return f"{ours}{place}, where TensorFlow has {theirs}"
+    return f"{ours}{place}, where {runtime} has {theirs}"
 
 
 def jitter(value: Value, seed: int) -> Value:

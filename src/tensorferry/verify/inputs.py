@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorferry.errors import FormatError, TensorferryError
+from tensorferry import limits
+from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
 from tensorferry.formats import file_kinds
 from tensorferry.formats.dtypes import numpy_dtype
 from tensorferry.records import read_examples, read_records
@@ -21,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 Shape = tuple[int | None, ...]
 
 _BATCH, _FREE_SIZE, _RECORDS = 2, 32, 8
-_MOST_VALUES = 2**31
+_DRAWN_BYTES = 8
 _WORDS = np.array([b"the", b"a river", b"Ferry boat", b"to", b"of the north.", b"42", b"0", b"1"], dtype=object)
 
 
@@ -40,20 +41,36 @@ class _Input(NamedTuple):
     shape: Shape | None
 
 
-def choose_data(ports: Sequence[Mapping[str, Any]], files: Sequence[str], shapes: Sequence[str], seed: int) -> Data:
-    declared = [
-        _Input(port["name"], numpy_dtype(port["dtype"]), None if port["shape"] is None else tuple(port["shape"]))
-        for port in ports
-    ]
-    inputs = _with_shapes(declared, shapes)
+def choose_data(
+    ports: Sequence[Mapping[str, Any]],
+    files: Sequence[str],
+    shapes: Sequence[str],
+    seed: int,
+    usual_shapes: Mapping[str, Shape | None],
+) -> Data:
+    """`usual_shapes` fill in the free sizes of inputs that are made up."""
+    inputs = _with_shapes([_declared(port) for port in ports], shapes)
     generator = np.random.default_rng(seed)
     if files:
         runs = [_read(file, inputs) for file in files]
     else:
-        runs = [{wanted.name: _make(wanted, generator) for wanted in inputs}]
+        chosen = {wanted.name: _whole_shape(wanted, usual_shapes.get(wanted.name)) for wanted in inputs}
+        listed = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in chosen.items())
+        limits.TENSOR_BYTES.check(_DRAWN_BYTES * sum(map(math.prod, chosen.values())), f"making up {listed} takes")
+        runs = [{wanted.name: _make(wanted.dtype, chosen[wanted.name], generator) for wanted in inputs}]
     contrasts = [{name: _vary(array, way, generator) for name, array in runs[0].items()} for way in range(3)]
     description = f"from {', '.join(Path(file).name for file in files)}" if files else f"made with seed {seed}"
     return Data(runs, contrasts if inputs else [], description)
+
+
+def _declared(port: Mapping[str, Any]) -> _Input:
+    """An optional input is always given."""
+    if "sequence" in port.get("containers", ()):
+        raise UnsupportedError(
+            f"input {port['name']!r} is a sequence, which can be neither made up nor read with --data. "
+            "Feed the tensors that are taken from it instead, with --inputs."
+        )
+    return _Input(port["name"], numpy_dtype(port["dtype"]), None if port["shape"] is None else tuple(port["shape"]))
 
 
 def _with_shapes(inputs: list[_Input], options: Sequence[str]) -> list[_Input]:
@@ -87,23 +104,33 @@ def _show(shape: Shape | None) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape or ()) + "]"
 
 
-def _make(wanted: _Input, generator: np.random.Generator) -> np.ndarray:
+def _whole_shape(wanted: _Input, usual: Shape | None) -> tuple[int, ...]:
     if wanted.shape is None:
         raise TensorferryError(
             f"the model does not declare the rank of input {wanted.name!r}. "
             f"Set it with --shape {wanted.name}=2,3 (nothing after = for a scalar), or give inputs with --data."
         )
-    shape = [(_FREE_SIZE if axis else _BATCH) if size is None else size for axis, size in enumerate(wanted.shape)]
-    if math.prod(shape) > _MOST_VALUES:
-        raise TensorferryError(f"input {wanted.name!r} of shape {shape} is too large to make. Use a smaller --shape.")
-    if wanted.dtype == object:
+    usual = usual if usual and len(usual) == len(wanted.shape) else wanted.shape
+    return tuple(
+        (usual[axis] or (_FREE_SIZE if axis else _BATCH)) if size is None else size
+        for axis, size in enumerate(wanted.shape)
+    )
+
+
+def _is_whole(dtype: np.dtype[Any]) -> bool:
+    """By name, since int4 and its like are of no kind that NumPy knows."""
+    return dtype.name.startswith(("bool", "int", "uint"))
+
+
+def _make(dtype: np.dtype[Any], shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+    if dtype.kind == "O":
         return np.asarray(generator.choice(_WORDS, shape), dtype=object)
-    if wanted.dtype.kind in "biu":
-        return generator.integers(0, 2, shape).astype(wanted.dtype)
+    if _is_whole(dtype):
+        return generator.integers(0, 2, shape).astype(dtype)
     values = generator.standard_normal(shape)
-    if wanted.dtype.kind == "c":
-        return np.asarray(values + 1j * generator.standard_normal(shape), wanted.dtype)
-    return values.astype(wanted.dtype)
+    if dtype.kind == "c":
+        return np.asarray(values + 1j * generator.standard_normal(shape), dtype)
+    return values.astype(dtype)
 
 
 def _vary(array: np.ndarray, way: int, generator: np.random.Generator) -> np.ndarray:
@@ -111,8 +138,8 @@ def _vary(array: np.ndarray, way: int, generator: np.random.Generator) -> np.nda
     if way == 0 or not array.size:
         return np.roll(array, 1)
     if array.dtype == object:
-        return _make(_Input("", array.dtype, array.shape), generator)
-    if array.dtype.kind in "biu":
+        return _make(array.dtype, array.shape, generator)
+    if _is_whole(array.dtype):
         return np.asarray(array == 0 if way == 1 else generator.integers(0, 2, array.shape), array.dtype)
     if not array.ndim:  # A scalar is often a setting, and a loop may end only if it stays in its range.
         return np.asarray(array * (0.5 if way == 1 else 0.9), array.dtype)
@@ -140,9 +167,9 @@ def _read_numpy(path: Path, inputs: list[_Input]) -> Arrays:
             arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else {key: loaded[key] for key in loaded}
     except OSError as error:
         raise file_kinds.unreadable(path, error) from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise FormatError(
-            f"{path} is damaged, or holds pickled objects, which are not read. "
+            f"{path} is damaged or too large, or holds pickled objects, which are not read. "
             "Save it with numpy.savez, and strings as arrays of str or bytes."
         ) from error
     if len(inputs) == 1 and list(arrays) == ["arr_0"]:
@@ -213,6 +240,6 @@ def _conform(array: np.ndarray, wanted: _Input, file: str) -> np.ndarray:
         raise TensorferryError(f"{place} holds {holds}, but the model takes {takes}.")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(wanted.dtype)
-    if wanted.dtype.kind in "biu" and not np.array_equal(converted, array):
+    if _is_whole(wanted.dtype) and not np.array_equal(converted, array):
         raise TensorferryError(f"{place} holds numbers that do not fit {takes}, which the model takes.")
     return converted

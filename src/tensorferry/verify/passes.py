@@ -1,4 +1,4 @@
-"""Run the converted model beside a recording, comparing each step with TensorFlow's tensors."""
+"""Run the converted model beside a recording, comparing each step with the original's tensors."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -21,7 +21,7 @@ _MOST_KEPT = 8  # results of one step that are held in memory, to measure their 
 
 
 class Place(NamedTuple):
-    """One comparison among those of a step. `tensor` is TensorFlow's."""
+    """One comparison among those of a step. `tensor` is the original's."""
 
     run: int
     iteration: int
@@ -54,7 +54,7 @@ class Outcome:
 
 
 class EndlessLoopError(Exception):
-    """Stops a port whose loop goes on long after TensorFlow's has ended."""
+    """Stops a port whose loop goes on long after the original's has ended."""
 
 
 class Passes:
@@ -64,6 +64,7 @@ class Passes:
         self.port, self.recording = port, recording
         self.steps, forward = find_steps(port)
         self.probes = Probes(self.steps, forward)
+        self.original_draws = _varies(recording)
 
     def plain(self) -> list[dict[str, Any]]:
         """The outputs of each run, with no probe in the model."""
@@ -73,7 +74,7 @@ class Passes:
         return [self.call(model, [as_value(arrays[name]) for name in names]) for arrays in inputs]
 
     def probed(self, forced: Collection[Step] = ()) -> Outcome:
-        """The `forced` steps hand on TensorFlow's result in place of their own. Random ops always do."""
+        """The `forced` steps hand on the original's result in place of their own. Random ops always do."""
         return _Pass(self, set(forced)).run()
 
     def noise(self, isolated: Outcome, seed: int) -> dict[tuple[Step, Place], float]:
@@ -111,10 +112,12 @@ class _Pass:
         self._outcome = Outcome()
         self._number = 0
         self._visits: Counter[Step] = Counter()
+        self._generator_state = Tensor()
 
     def run(self) -> Outcome:
         model = self._passes.port.load()
         self._passes.probes.attach(model, self._visit)
+        self._generator_state = torch.get_rng_state()
         for number, run in enumerate(self._recording.runs):
             self._number = number
             self._visits.clear()
@@ -160,11 +163,12 @@ class _Pass:
         sources = [source for source in sources if source.tensor in trace.tensors]
         if not sources or not is_value(value):
             return value
+        self._notice_draws(step)
         count = trace.counts[sources[0].tensor]
         if iteration > 10 * count + 1000:
             raise EndlessLoopError(
                 f"the loop around line {step.line} is still running after {iteration:,} rounds; "
-                f"TensorFlow's ended after {count:,}"
+                f"{self._recording.runtime.name}'s ended after {count:,}"
             )
         # A value may also stand for tensors that were computed more or less often, in or around a loop.
         alike = [s for s in sources if trace.counts[s.tensor] == count and iteration < len(trace.tensors[s.tensor])]
@@ -182,17 +186,24 @@ class _Pass:
                 result = self._in_place_of(value, theirs, permute)
         return result
 
+    def _notice_draws(self, step: Step) -> None:
+        """Its name does not say that a custom layer draws random numbers, or a dropout that is always on."""
+        if self._passes.original_draws:
+            before, self._generator_state = self._generator_state, torch.get_rng_state()
+            step.is_random |= not torch.equal(before, self._generator_state)
+
     def _note(self, step: Step, place: Place, ours: Any, theirs: Value) -> None:
         if self._measure is not None:
             self._measure(step, place, ours)
             return
-        reading = Reading(place, compare(ours, theirs), dtype_of(theirs))
+        reading = Reading(place, compare(ours, theirs, self._recording.runtime.name), dtype_of(theirs))
         if step not in self._outcome.worst or reading.error > self._outcome.worst[step].error:
             self._outcome.worst[step] = reading
         if step in self._forced and reading.error > limits_for([reading.dtype]).op:
             kept = self._outcome.excesses.setdefault(step, [])
             if len(kept) < _MOST_KEPT:
-                kept.append((reading, ours))
+                # A later call may work in place.
+                kept.append((reading, ours.clone() if isinstance(ours, Tensor) else ours))
 
     def _in_place_of(self, ours: Value, theirs: Value, permute: tuple[int, ...] | None) -> Value:
         if self._jitter_seed is not None:
@@ -203,6 +214,13 @@ class _Pass:
             # With our strides, since they decide which kernels run and whether `view` works.
             return torch.empty_like(ours).copy_(theirs) if is_alike else theirs.to(ours.device)
         return theirs
+
+
+def _varies(recording: Recording) -> bool:
+    """Whether the original gave other outputs when it ran again, for its intermediate tensors."""
+    pairs = ((key, run.trace.outputs[name]) for run in recording.runs for name, key in run.outputs.items())
+    values = ([as_value(recording.array(key)) for key in pair] for pair in pairs if pair[0] != pair[1])
+    return any(compare(first, second).error > limits_for([dtype_of(first)]).output for first, second in values)
 
 
 def _permuted(value: Value, dims: tuple[int, ...] | None) -> Value:

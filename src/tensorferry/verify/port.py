@@ -5,7 +5,7 @@ import sys
 import tokenize
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from tensorferry.emit import manifest as manifests
 from tensorferry.emit.folder import import_model, instantiate
 from tensorferry.emit.source import write_source
 from tensorferry.errors import FormatError, TensorferryError
-from tensorferry.graph.ir import Program
+from tensorferry.graph.ir import Program, Shape
+from tensorferry.verify.runtimes import Runtime, runtime_of
 
+_FILES = ("model.py", "manifest.json")
 _PORT_KEYS = {"name", "tensor", "dtype", "shape"}
 _CALL_KEYS = {"span", "module", "nodes", "unpacked", "results"}
 # The lists of a manifest that a check reads, and the keys of their entries.
@@ -31,21 +33,39 @@ class Port:
     text: str
     manifest: dict[str, Any]
     load: Callable[[], nn.Module]
+    usual_shapes: dict[str, Shape | None] = field(default_factory=dict)
+
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_of(self.manifest)
 
 
 def port_of_program(program: Program) -> Port:
     source = write_source(program)
-    return Port("model.py", source.text, manifests.manifest(program, source), lambda: instantiate(source))
+    manifest = manifests.manifest(program, source)
+    return Port("model.py", source.text, manifest, lambda: instantiate(source), usual_shapes(program))
 
 
-def port_of_folder(path: Path) -> Port:
-    folder = path.parent if path.is_file() and path.name in ("model.py", "manifest.json") else path
+def usual_shapes(program: Program) -> dict[str, Shape | None]:
+    """An input in mid-model may have any sizes. These are the ones that the whole model would give it."""
+    return {port.name: value.shape for port, value in zip(program.inputs, program.graph.inputs, strict=True)}
+
+
+def is_converted(path: Path) -> bool:
+    return path.name in _FILES or all((path / name).is_file() for name in _FILES)
+
+
+def port_of_folder(path: Path, *, optimize: bool) -> Port:
+    """`optimize` is the option, which cannot change a folder."""
+    folder = path.parent if path.is_file() and path.name in _FILES else path
     file = folder / "model.py"
     for needed in (file, folder / "manifest.json"):
         if not needed.is_file():
             raise FormatError(f"{needed} does not exist. Give the folder that `tensorferry convert` wrote.")
     manifest = _read_manifest(folder / "manifest.json")
-    _load(folder)  # A folder that is broken fails now, before TensorFlow is started.
+    if optimize and not manifest.get("optimized"):
+        raise TensorferryError(f"{folder} was converted without --optimize. Leave it out, or convert again with it.")
+    _load(folder)  # A folder that is broken fails now, before the original is run.
     with tokenize.open(file) as stream:
         return Port(str(file), stream.read(), manifest, lambda: _load(folder))
 
@@ -67,6 +87,8 @@ def _read_manifest(file: Path) -> dict[str, Any]:
         entries = manifest.get(part)
         if not isinstance(entries, list) or not all(key in entry for entry in entries for key in keys):
             raise FormatError(f"{file} is damaged: its {part!r} is missing or incomplete. {again}")
+    if not isinstance(source := manifest.get("source"), dict) or not {"kind", "signature", "tags"} <= source.keys():
+        raise FormatError(f"{file} is damaged: its 'source' is missing or incomplete. {again}")
     return manifest
 
 

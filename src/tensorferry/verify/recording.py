@@ -1,6 +1,5 @@
-"""TensorFlow's side of a check, as a file. `docs/verify.md` has the format."""
+"""The original's side of a check, as a file. `docs/verify.md` has the format."""
 
-import hashlib
 import json
 import zipfile
 import zlib
@@ -15,8 +14,8 @@ import numpy as np
 
 from tensorferry.errors import FormatError, TensorferryError
 from tensorferry.formats.file_kinds import unreadable
-from tensorferry.formats.model_files import ModelFile
-from tensorferry.verify.tensorflow_side import array_store
+from tensorferry.verify.child import array_store
+from tensorferry.verify.runtimes import RUNTIMES
 
 FORMAT = "tensorferry-recording"
 FORMAT_VERSION = 1
@@ -41,23 +40,6 @@ class Run:
     trace: Trace
 
 
-def subject(model: ModelFile, manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """What a recording is of. A checkpoint's index holds a checksum of each weight, and so stands for them."""
-    files = [model.path, *([model.checkpoint.path] if model.checkpoint is not None else [])]
-    if model.kind == "SavedModel":
-        files += sorted(file for file in model.path.with_name("assets").rglob("[!.]*") if file.is_file())
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return {
-        "fingerprint": digest.hexdigest(),
-        "tags": manifest["source"]["tags"],
-        "inputs": {port["name"]: port["tensor"] for port in manifest["inputs"]},
-        "outputs": {port["name"]: port["tensor"] for port in manifest["outputs"]},
-    }
-
-
 class Recording:
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self.path, self._archive = path, archive
@@ -73,11 +55,13 @@ class Recording:
                     f"version {FORMAT_VERSION}. {_AGAIN}"
                 )
             self._subject = {key: header["subject"][key] for key in ("fingerprint", "tags", "inputs", "outputs")}
-            self.tensorflow: str = header["tensorflow"]
+            (self.runtime,) = (runtime for runtime in RUNTIMES if runtime.package in header)
+            self.version: str = header[self.runtime.package]
             self.data: str = header["data"]
             self.runs = [Run(run["inputs"], run["outputs"], Trace(**run["trace"])) for run in header["runs"]]
             self.contrasts: list[Keys] = header["contrasts"]
             self.ops: dict[str, str] = header["ops"]
+            self._nodes: dict[str, str] = header.get("nodes", {})
             self.notes: list[str] = header["notes"]
 
     def array(self, key: str) -> np.ndarray:
@@ -87,17 +71,18 @@ class Recording:
     def arrays(self, keys: Keys) -> dict[str, np.ndarray]:
         return {name: self.array(key) for name, key in keys.items()}
 
+    def node_of(self, tensor: str) -> str:
+        return self._nodes.get(tensor) or tensor.rpartition(":")[0] or tensor
+
     def dtypes(self) -> set[str]:
         """Of all the tensors that the model computed."""
         groups = [keys for run in self.runs for keys in (run.outputs.values(), *run.trace.tensors.values())]
         return {array_store.dtype_of(key) for keys in groups for key in keys}
 
-    def refuse_other_subject(self, model: ModelFile, manifest: Mapping[str, Any]) -> None:
-        wanted = subject(model, manifest)
+    def refuse_other_subject(self, wanted: Mapping[str, Any], model: Path) -> None:
         if wanted["fingerprint"] != self._subject["fingerprint"]:
             raise TensorferryError(
-                f"{self.path} was recorded from another model: the graph, weights or assets of {model.path} differ. "
-                f"{_AGAIN}"
+                f"{self.path} was recorded from another model: the graph, weights or assets of {model} differ. {_AGAIN}"
             )
         for part in ("tags", "inputs", "outputs"):
             if wanted[part] != self._subject[part]:

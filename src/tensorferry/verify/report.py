@@ -7,9 +7,9 @@ from typing import Any
 
 from tensorferry.debug.page import Axis, Page, Row, Status
 from tensorferry.debug.source import SourceLine
-from tensorferry.frontends.tensorflow.flat_graph import FlatNode
 from tensorferry.verify.diagnosis import Fault, label
 from tensorferry.verify.difference import limits_for
+from tensorferry.verify.runtimes import KERAS, TENSORFLOW
 from tensorferry.verify.steps import Node, Step
 from tensorferry.verify.verdict import Output, Verdict
 
@@ -25,22 +25,24 @@ OUTPUT_COLUMNS = ("Output", "Dtype", "Shape", "Error", "Allowed")
 
 
 def headline(verdict: Verdict) -> str:
+    runtime, unit = verdict.recording.runtime.name, verdict.recording.runtime.unit
     if verdict.fault is not None:
         op = label(verdict.fault.nodes)
         if verdict.fault.step.kind == "output":
-            return f"They differ. Every op agrees, but what is returned as {verdict.fault.nodes[0].name!r} does not."
-        return f"They differ. The first op that diverges is {op}: a wrong op, not rounding."
+            output = verdict.fault.nodes[0].name
+            return f"They differ. Every {unit} agrees, but what is returned as {output!r} does not."
+        return f"They differ. The first {unit} that diverges is {op}: a wrong {unit}, not rounding."
     if verdict.cause == "rounding" and verdict.answer == "agree":
-        return "They agree, apart from accumulated rounding: every op is right on TensorFlow's own operands."
+        return f"They agree, apart from accumulated rounding: every {unit} is right on {runtime}'s own operands."
     if verdict.cause == "rounding":
-        return "They differ, by accumulated rounding alone: every op is right on TensorFlow's own operands."
+        return f"They differ, by accumulated rounding alone: every {unit} is right on {runtime}'s own operands."
     if verdict.cause == "random":
         ops = label([node for step in verdict.diagnosis.steps if step.is_random for node in step.nodes])
-        return f"Could not tell: the outputs depend on random numbers ({ops}). Given TensorFlow's, no op diverges."
+        return f"Could not tell: the outputs depend on random numbers ({ops}). Given {runtime}'s, no {unit} diverges."
     if verdict.cause == "control_flow":
-        return "They differ: a loop or branch goes another way than TensorFlow's."
+        return f"They differ: a loop or branch goes another way than {runtime}'s."
     if verdict.cause == "unlocated":
-        return "They differ, in code that could not be compared op by op."
+        return f"They differ, in code that could not be compared {unit} by {unit}."
     return "They agree."
 
 
@@ -53,7 +55,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         found += [(f"Output {o.name}", o.difference.detail) for o in verdict.outputs if _is_out(o) and o.difference]
     if verdict.answer == "differ":
         for looped, (ours, theirs) in list(verdict.diagnosis.isolated.miscounts.items())[:1]:
-            counts = f"{_mention(looped)} runs {ours:,} times, and in TensorFlow {theirs:,}"
+            counts = f"{_mention(looped)} runs {ours:,} times, and in {verdict.recording.runtime.name} {theirs:,}"
             found.append(("Control flow", f"{counts}. Check the condition around it."))
     if verdict.cause == "rounding" and (step := _first_to_drift(verdict)):
         found.append(("Passes the limit at", _mention(step)))
@@ -64,8 +66,8 @@ def coverage(verdict: Verdict) -> str:
     compared, total = _coverage(verdict)
     recording = verdict.recording
     return (
-        f"Compared the outputs and {compared:,} of {total:,} intermediate results with TensorFlow "
-        f"{recording.tensorflow}, on inputs {recording.data}."
+        f"Compared the outputs and {compared:,} of {total:,} intermediate results with {recording.runtime.name} "
+        f"{recording.version}, on inputs {recording.data}."
     )
 
 
@@ -78,6 +80,7 @@ def output_rows(verdict: Verdict) -> list[list[str]]:
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
     compared, total = _coverage(verdict)
+    recording = verdict.recording
     return {
         "verdict": verdict.answer,
         "cause": verdict.cause,
@@ -97,10 +100,11 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "raised": verdict.failure,
         "facts": dict(facts(verdict)),
         "intermediates": {"compared": compared, "total": total},
-        "inputs": verdict.recording.data,
-        "tensorflow": verdict.recording.tensorflow,
+        "inputs": recording.data,
+        "runtime": {"name": recording.runtime.name, "version": recording.version},
+        "tensorflow": recording.version if recording.runtime == TENSORFLOW else None,
         "warnings": verdict.warnings,
-        "notes": verdict.recording.notes,
+        "notes": recording.notes,
     }
 
 
@@ -110,7 +114,7 @@ def as_page(verdict: Verdict, title: str) -> Page:
     fault_step = verdict.fault and verdict.fault.step
     rows = [
         Row(
-            [label(step.nodes), _names(step.nodes[-1:]), _number(diagnosis.isolated.error(step))],
+            [label(step.nodes), _names(verdict, step.nodes[-1:]), _number(diagnosis.isolated.error(step))],
             diagnosis.accumulated.error(step),
             _status(verdict, step),
             SourceLine(verdict.port.file, step.line, text=lines[step.line - 1].strip()) if step.line else None,
@@ -130,14 +134,14 @@ def as_page(verdict: Verdict, title: str) -> Page:
         notes=[*verdict.warnings, coverage(verdict), *verdict.recording.notes],
         axis=Axis("Error so far", logarithmic=True, limit=max(o.limits.output for o in verdict.outputs) or None),
         legend=_LEGEND,
-        columns=["Op", "Node", "Own error"],
+        columns=["Op", _node_heading(verdict), "Own error"],
         rows=rows,
     )
 
 
 def _fault_facts(verdict: Verdict, fault: Fault) -> list[tuple[str, str]]:
     step, port = fault.step, verdict.port
-    found = [] if step.kind == "output" else [("Node", _names(fault.nodes))]
+    found = [] if step.kind == "output" else [(_node_heading(verdict), _names(verdict, fault.nodes))]
     if step.line:
         found.append(("Line", f"{port.file}:{step.line}: {_line(verdict, step.line)}"))
     if step.site is not None and not step.site.is_dropped:
@@ -219,10 +223,12 @@ def _line(verdict: Verdict, number: int) -> str:
     return verdict.port.text.split("\n")[number - 1].strip()
 
 
-def _names(nodes: Sequence[Node]) -> str:
-    """As the model's author wrote them, without the calls that TensorFlow put in."""
-    names = ["/".join(FlatNode(node.name, node.op, [], [], {}).segments) or node.name for node in nodes]
-    return _listed(names)
+def _node_heading(verdict: Verdict) -> str:
+    return "Layer" if verdict.recording.runtime == KERAS else "Node"
+
+
+def _names(verdict: Verdict, nodes: Sequence[Node]) -> str:
+    return _listed([verdict.recording.runtime.authors_name(node.name) for node in nodes])
 
 
 def _mention(step: Step) -> str:

@@ -9,8 +9,6 @@ from tensorferry.verify.alignment import Site, align
 from tensorferry.verify.port import Port
 from tensorferry.verify.syntax import Forward, Operation, parse_forward
 
-_RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal", "SampleDistorted")
-
 
 class Node(NamedTuple):
     name: str
@@ -31,6 +29,7 @@ class Step:
     written: str = ""  # the code that tensorferry wrote for it
     code: str = ""  # and the code that is there now
     operands: list["Step"] = field(default_factory=list)
+    is_random: bool = False
 
     @property
     def is_edited(self) -> bool:
@@ -39,10 +38,6 @@ class Step:
     @property
     def is_guess(self) -> bool:
         return self.site is not None and self.site.is_guess
-
-    @property
-    def is_random(self) -> bool:
-        return any(node.op.startswith(_RANDOM_OPS) for node in self.nodes)
 
 
 def find_steps(port: Port) -> tuple[list[Step], Forward]:
@@ -60,6 +55,7 @@ def find_steps(port: Port) -> tuple[list[Step], Forward]:
             calls[operation] = _call_step(call, operation, sites.get(operation))
     for operation, step in calls.items():
         step.operands = _steps_behind(operation.operands, calls)
+        step.is_random = any(node.op.startswith(port.runtime.random_ops) for node in step.nodes)
     first_line = forward.function.lineno if forward.function else None
     last_line = forward.function.body[-1].lineno if forward.function else None
     inputs = [

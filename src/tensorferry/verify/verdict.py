@@ -79,7 +79,9 @@ def _run_plainly(passes: Passes, diagnosis: Diagnosis) -> tuple[list[dict[str, A
 def _output(name: str, recording: Recording, results: list[dict[str, Any]], limits: Limits) -> Output:
     theirs = [as_value(recording.array(run.outputs[name])) for run in recording.runs]
     differences = [
-        compare(result[name], expected) if name in result else Difference(float("inf"), "it is not returned")
+        compare(result[name], expected, recording.runtime.name)
+        if name in result
+        else Difference(float("inf"), "it is not returned")
         for result, expected in zip(results, theirs, strict=False)
     ]
     dtype = dtype_of(theirs[0])
@@ -137,7 +139,7 @@ def _doubts(recording: Recording) -> list[str]:
         if all(0 in value.shape for value in values):
             doubts.append(f"Output {name!r} is empty for these inputs, so only its shape is checked.")
         elif all(isinstance(value, torch.Tensor) and _is_non_finite(value) for value in values):
-            doubts.append(f"Output {name!r} is all NaN or infinite in TensorFlow, so its check proves little.")
+            doubts.append(f"Output {name!r} is all NaN or infinite in the original, so its check proves little.")
     others = [*(run.outputs for run in recording.runs[1:]), *recording.contrasts]
     if others and all(
         compare(as_value(recording.array(keys[name])), value).error <= limits_for([dtype_of(value)]).op
@@ -145,8 +147,8 @@ def _doubts(recording: Recording) -> list[str]:
         for name, value in runs[0].items()
     ):
         doubts.append(
-            "The outputs ignore the inputs: TensorFlow gives the same for quite different ones, so comparing them "
-            "proves nothing. Use trained weights, and real inputs with --data."
+            f"The outputs ignore the inputs: {recording.runtime.name} gives the same for quite different ones, so "
+            "comparing them proves nothing. Use trained weights, and real inputs with --data."
         )
     return doubts
 

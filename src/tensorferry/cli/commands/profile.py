@@ -1,6 +1,8 @@
 """`tensorferry profile`: where a model spends its time."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,7 +28,7 @@ def register(app: typer.Typer) -> None:
 
 def profile(
     path: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="A model that `convert` reads, or a folder that it wrote.")
+        str, typer.Argument(metavar="MODEL", help="A model that `convert` reads, or a folder that it wrote.")
     ],
     data: Annotated[
         str | None, typer.Option("--data", metavar="FILE", help="Inputs: an .npz file or TFRecords. Default: random.")
@@ -53,6 +55,7 @@ def profile(
     tags: options.Tags = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
+    optimize: options.Optimize = False,
     rules: options.Rules = None,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -67,8 +70,8 @@ def profile(
 
         timing = Options(str(timed_device(device)), warmup, iteration, threads=threads)
         import_rules(rules)
-        port = _open(path, signature, split_commas(tags), split_commas(inputs), split_commas(outputs))
-        profiler = Profiler(port, timing, data, shapes or [], seed or 0)
+        with _open(path, optimize, signature, split_commas(tags), split_commas(inputs), split_commas(outputs)) as port:
+            profiler = Profiler(port, timing, data, shapes or [], seed or 0)
     with progress_bar("Timing"):
         report = profiler.report(depth)
     if config:
@@ -87,18 +90,30 @@ def profile(
         _warn_of_noise(report)
 
 
-def _open(path: Path, signature: str | None, *names: list[str] | None) -> "Port":
+@contextmanager
+def _open(
+    model: str,
+    optimize: bool,
+    signature: str | None,
+    tags: list[str] | None,
+    inputs: list[str] | None,
+    outputs: list[str] | None,
+) -> Iterator["Port"]:
     from tensorferry.api import translate
-    from tensorferry.verify.port import port_of_folder, port_of_program
+    from tensorferry.formats.remote import local_model
+    from tensorferry.formats.remote_urls import Url, locate
+    from tensorferry.verify.port import is_converted, port_of_folder, port_of_program
 
-    files = ("model.py", "manifest.json")
-    if path.name not in files and not all((path / name).is_file() for name in files):
-        return port_of_program(translate(path, signature, *names))
-    if signature or any(names):
-        raise TensorferryError(
-            f"{path} is converted already. --signature, --tags, --inputs and --outputs apply to an original model."
-        )
-    return port_of_folder(path)
+    with local_model(model) as path:
+        # A folder is code, so none is taken from a URL.
+        if isinstance(locate(model), Url) or not is_converted(path):
+            yield port_of_program(translate(path, signature, tags, inputs, outputs, optimize=optimize))
+        elif signature or tags or inputs or outputs:
+            raise TensorferryError(
+                f"{path} is converted already. --signature, --tags, --inputs and --outputs apply to an original model."
+            )
+        else:
+            yield port_of_folder(path, optimize=optimize)
 
 
 def _print_report(report: dict[str, Any], top: int) -> None:

@@ -1,4 +1,4 @@
-"""`tensorferry verify`: compare a conversion with the original under TensorFlow."""
+"""`tensorferry verify`: compare a conversion with the original, in the original's own runtime."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _STYLES = {"agree": "bold green", "differ": "bold red", "unknown": "bold yellow"}
 
-Original = Annotated[Path, typer.Argument(metavar="MODEL", help="The TensorFlow model, as `convert` takes it.")]
+Original = Annotated[str, typer.Argument(metavar="MODEL", help="The original model, as `convert` takes it.")]
 Converted = Annotated[
     Path | None,
     typer.Argument(metavar="[CONVERTED]", help="A folder that `convert` wrote, edited or not. Default: convert now."),
@@ -30,14 +30,21 @@ Data = Annotated[
     typer.Option("--data", metavar="FILE", help="Inputs: an .npz file or TFRecords. Repeat it for several runs."),
 ]
 Python = Annotated[
-    str | None, typer.Option("--python", metavar="PY", help="An interpreter that has TensorFlow. Default: this one.")
+    str | None,
+    typer.Option("--python", metavar="PY", help="An interpreter that has the original's runtime. Default: this one."),
+]
+TrustLambdas = Annotated[
+    bool, typer.Option("--trust-lambdas", help="Let tf_keras run the Python code that a .h5 file holds.")
 ]
 Tolerance = Annotated[
     float | None, typer.Option("--tolerance", help="Judge by this relative error of the outputs alone.")
 ]
-Record = Annotated[Path | None, typer.Option("--record", metavar="FILE", help="Save TensorFlow's side, for --replay.")]
+Record = Annotated[
+    Path | None, typer.Option("--record", metavar="FILE", help="Save the original's side, for --replay.")
+]
 Replay = Annotated[
-    Path | None, typer.Option("--replay", metavar="FILE", help="Compare with a recording, without TensorFlow.")
+    Path | None,
+    typer.Option("--replay", metavar="FILE", help="Compare with a recording, without running the original."),
 ]
 Html = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with a plot and a table of ops.")
@@ -58,19 +65,23 @@ def verify(
     tags: options.Tags = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
+    optimize: options.Optimize = False,
     rules: options.Rules = None,
+    trust_lambdas: TrustLambdas = False,
     html: Html = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run the original under TensorFlow, compare it op by op with the conversion, and name the first wrong op.
+    """Compare the conversion with a run of the original, and name the first op, layer or node that is wrong.
+
+    The original runs in TensorFlow, tf_keras or ONNX Runtime.
 
     Exit status: 0 they agree, 1 they differ, 2 could not tell.
     """
     unused = {"--data": data, "--shape": shapes, "--seed": seed, "--python": python, "--record": record}
     if replay and (given := [name for name, value in unused.items() if value is not None]):
         raise TensorferryError(
-            f"--replay takes the inputs and TensorFlow's results from {replay}. Leave out {given[0]}."
+            f"--replay takes the inputs and the original's results from {replay}. Leave out {given[0]}."
         )
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise TensorferryError(f"--tolerance {tolerance} is no relative error. Give one such as 1e-3.")
@@ -80,17 +91,21 @@ def verify(
             raise TensorferryError(f"{output} is named twice. Give each output a file of its own.")
         refuse_existing(output, force=force)
     with progress_bar("Verifying"):
+        from tensorferry.formats.remote_urls import locate
         from tensorferry.verify import report
         from tensorferry.verify.check import Request, check
 
         import_rules(rules)
         request = Request(
-            model=model,
+            model=locate(model),
             converted=converted,
             signature=signature,
             tags=split_commas(tags),
             inputs=split_commas(inputs),
             outputs=split_commas(outputs),
+            optimize=optimize,
+            rules=rules or (),
+            trust_lambdas=trust_lambdas,
             data=data or (),
             shapes=shapes or (),
             seed=seed or 0,
@@ -103,7 +118,7 @@ def verify(
         with redirect_stdout(sys.stderr):  # An edited model.py may print.
             verdict = check(request)
     if html:
-        report.as_page(verdict, f"tensorferry verify: {model}").write(html, force=force)
+        report.as_page(verdict, f"tensorferry verify: {request.model}").write(html, force=force)
     if as_json:
         print_json(report.as_json(verdict))
     else:

@@ -10,7 +10,7 @@ import tensorflow as tf  # type: ignore[import-untyped]
 from google.protobuf import text_format
 from tensorflow.core.protobuf import saved_model_pb2  # type: ignore[import-untyped]
 
-from .graphs import pruned
+from .tensorflow_graphs import pruned
 
 v1 = tf.compat.v1
 _TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
@@ -23,7 +23,7 @@ def read_meta_graph(job: dict[str, Any]) -> Any:
     else:
         meta_graph = saved_model.meta_graphs.add()
         message = meta_graph if job["kind"] == "MetaGraph" else meta_graph.graph_def
-    data = Path(job["graph"]).read_bytes()
+    data = Path(job["file"]).read_bytes()
     if job["is_text"]:
         text_format.Parse(data.decode("utf-8-sig"), message)
     else:
@@ -32,21 +32,21 @@ def read_meta_graph(job: dict[str, Any]) -> Any:
 
 
 def open_session(job: dict[str, Any], meta_graph: Any, fetches: list[str], *, is_edited: bool) -> Any:
-    # Only the CPU: a GPU would round float32 products to TF32.
     session = v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True))
     with session.graph.as_default():
         if job["kind"] == "SavedModel":
-            file = Path(job["graph"])
+            file = Path(job["file"])
             is_as_saved = not is_edited and file.name == "saved_model.pb" and not job["is_text"]
-            v1.saved_model.load(session, job["tags"], str(file.parent if is_as_saved else _saved(meta_graph, file)))
+            folder = file.parent if is_as_saved else _saved(meta_graph, file, job["scratch"])
+            v1.saved_model.load(session, job["tags"], str(folder))
         else:
             _load_graph(session, job, meta_graph, fetches)
     return session
 
 
-def _saved(meta_graph: Any, original: Path) -> Path:
+def _saved(meta_graph: Any, original: Path, scratch: str) -> Path:
     """A SavedModel in the scratch folder with this graph, and the original's variables and assets."""
-    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+    folder = Path(tempfile.mkdtemp(dir=scratch))
     saved_model = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
     (folder / "saved_model.pb").write_bytes(saved_model.SerializeToString())
     for name in ("variables", "assets"):

@@ -11,7 +11,7 @@ from typing import Any, Callable  # noqa: UP035 - Python 3.8
 
 import tensorflow as tf  # type: ignore[import-untyped]
 
-from .graphs import Library, node_of, prefixes, with_port
+from .tensorflow_graphs import Library, node_of, prefixes, with_port
 
 # TensorFlow wants these wired directly to each other.
 _WIRING = ("Enter", "Merge", "Switch", "LoopCond", "NextIteration")

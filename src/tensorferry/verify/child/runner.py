@@ -1,0 +1,35 @@
+"""What the recorder needs of a runtime."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ContextManager, Dict, Optional  # noqa: UP035 - Python 3.8
+
+Arrays = Dict[str, Any]  # noqa: UP006
+# From the inputs to the outputs, both by name. A runtime that can loop for ever gives up after so many seconds.
+Run = Callable[[Arrays, Optional[float]], Arrays]  # noqa: UP045
+Receive = Callable[[str, Any], None]
+
+
+class Runner:
+    """Each of the two sessions starts from the saved state. Strings are object arrays of `bytes`."""
+
+    version: str
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.job = job
+        self.notes: list[str] = []
+        self.ops: dict[str, str] = {}  # the op type behind each tensor that is tapped
+
+    def plain(self) -> ContextManager[Run]:
+        raise NotImplementedError
+
+    def tapped(self, receive: Receive) -> ContextManager[Run]:
+        """`receive` gets the name and value of one of the job's `tensors` each time that it is computed."""
+        raise NotImplementedError
+
+    def explain(self, error: Exception) -> str:
+        return f"{type(error).__name__}: {error}"
+
+
+class RefusalError(Exception):
+    """The message is for the user, and says what to do."""

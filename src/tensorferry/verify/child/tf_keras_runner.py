@@ -1,0 +1,139 @@
+"""Run a Keras 2 model in tf_keras, eagerly."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator  # noqa: UP035 - Python 3.8
+from unittest import mock
+
+import tf_keras  # type: ignore[import-untyped]  # isort: skip - so that this is what a bare interpreter lacks
+import tensorflow as tf  # type: ignore[import-untyped]
+from tf_keras.src.utils import generic_utils  # type: ignore[import-untyped]
+
+from .runner import Arrays, Receive, RefusalError, Run, Runner
+from .tf_keras_taps import Taps, stand_in
+
+_IN_RULES = "from `keras_objects()` in a --rules file"
+
+
+class KerasRunner(Runner):
+    version = tf_keras.__version__
+
+    @contextmanager
+    def plain(self) -> Iterator[Run]:
+        job = self.job
+        self._objects = _user_objects(job["object_functions"], job["import_paths"])
+        model = self._model = self._load()
+        self._saved_weights = model.get_weights()
+        if job["is_cut"]:
+            yield lambda inputs, _: self._run_tapped(model, inputs, lambda *_: None)
+            return
+
+        def run(inputs: Arrays, _: float | None) -> Arrays:
+            results = tf.nest.flatten(self._call(model, self._fed(inputs)))
+            return {name: results[job["model_outputs"].index(x)].numpy() for name, x in job["outputs"].items()}
+
+        yield run
+
+    @contextmanager
+    def tapped(self, receive: Receive) -> Iterator[Run]:
+        model, wanted = self._load() if self._model.stateful else self._model, set(self.job["tensors"])
+        model.set_weights(self._saved_weights)
+
+        def receive_wanted(name: str, tensor: Any) -> None:
+            if name in wanted:
+                self.ops[name] = self.job["ops"].get(name.rpartition(":")[0], "InputLayer")
+                receive(name, tensor.numpy())
+
+        yield lambda inputs, _: self._run_tapped(model, inputs, receive_wanted)
+
+    def explain(self, error: Exception) -> str:
+        text = re.sub(r"\{\{function_node [^}]*\}\}", "", str(error).partition("Call arguments received")[0])
+        return f"{type(error).__name__}: {text}"
+
+    def _fed(self, inputs: Arrays) -> Arrays:
+        fed = {self.job["inputs"][name]: tf.constant(array) for name, array in inputs.items()}
+        for name in [name for name in fed if name.endswith(":mask")]:
+            fed[name[: -len(":mask")]]._keras_mask = fed.pop(name)
+        return fed
+
+    def _call(self, model: Any, fed: Arrays) -> Any:
+        names = self.job["model_inputs"]
+        given = [fed[name] if name in fed else stand_in(model.inputs[place]) for place, name in enumerate(names)]
+        is_sequential = isinstance(model, tf_keras.Sequential)
+        return model(given[0] if is_sequential else tf.nest.pack_sequence_as(model.input, given), training=False)
+
+    def _run_tapped(self, model: Any, inputs: Arrays, receive: Receive) -> Arrays:
+        fed, found = self._fed(inputs), {}
+
+        def keep(name: str, tensor: Any) -> None:
+            if name in self.job["outputs"].values():
+                found[name] = tensor.numpy()
+            receive(name, tensor)
+
+        for name, tensor in fed.items():
+            keep(name, tensor)
+        with Taps(self.job["ops"].keys(), fed, keep).watching():
+            self._call(model, fed)
+        return {name: found[tensor] for name, tensor in self.job["outputs"].items()}
+
+    def _load(self) -> Any:
+        objects, from_config = self._objects, tf_keras.layers.Lambda.from_config
+        lambdas: list[str] = []  # those that are being built
+        refusals: list[str] = []
+
+        def build_lambda(config: dict[str, Any], custom_objects: Any = None) -> Any:
+            if config["name"] in objects:
+                config = {**config, "function": objects[config["name"]], "function_type": "raw"}
+                if config.get("output_shape_type") == "lambda":  # Keras can work it out.
+                    config.update(output_shape=None, output_shape_type="raw")
+            lambdas.append(config["name"])
+            layer = from_config(config, custom_objects)
+            lambdas.pop()
+            return layer
+
+        def refuse_code(*_: Any, **__: Any) -> None:
+            refusals.append(f"Lambda {lambdas[-1]!r}" if lambdas else "a layer")
+            raise RefusalError
+
+        try:
+            with ExitStack() as patches:
+                patches.enter_context(mock.patch.object(tf_keras.layers.Lambda, "from_config", build_lambda))
+                if not self.job["trust_lambdas"]:
+                    # All stored code is unmarshalled here, also that of cell wrappers and of lambdas in any config.
+                    patches.enter_context(mock.patch.object(generic_utils, "func_load", refuse_code))
+                return tf_keras.models.load_model(self.job["file"], dict(objects), compile=False)
+        except Exception as error:
+            if refusals:
+                raise RefusalError(
+                    f"{refusals[0]} holds Python code, which tf_keras would have to run. Return a TensorFlow function "
+                    f"under the Lambda's name {_IN_RULES}, or pass --trust-lambdas if you trust the file."
+                ) from error
+            if unknown := re.search(r"Unknown ([\w ]+): '?([^'\s]+?)'?\.", str(error)):
+                raise RefusalError(
+                    f"tf_keras does not know the {unknown[1]} {unknown[2]!r}, and has to load the whole model. "
+                    f"Return it under that name {_IN_RULES}."
+                ) from error
+            raise
+
+
+def _user_objects(functions: dict[str, str], import_paths: list[str]) -> dict[str, Any]:
+    """`functions` has the source of `keras_objects`, by the file that it is from."""
+    sys.path += [path for path in import_paths if path not in sys.path]
+    objects: dict[str, Any] = {}
+    for file, source in functions.items():
+        namespace: dict[str, Any] = {"__name__": "keras_objects", "__file__": file}
+        try:
+            exec(compile(source, file, "exec"), namespace)
+            objects.update(namespace["keras_objects"]())
+        except Exception as error:
+            raise RefusalError(
+                f"`keras_objects()` in {file} failed with {type(error).__name__}: {error}. It runs beside tf_keras, "
+                "without the rest of its file, so it has to import or define all that it uses, and return a dict."
+            ) from error
+    return objects
+
+
+RUNNER = KerasRunner

@@ -1,0 +1,95 @@
+"""Watch and cut a Keras model while Keras itself runs it, so that masks and modes travel as they always do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import contextmanager
+from typing import Any, Collection, Iterator  # noqa: UP035 - Python 3.8
+from unittest import mock
+
+import tensorflow as tf  # type: ignore[import-untyped]
+import tf_keras  # type: ignore[import-untyped]
+from tf_keras.src.engine.functional import Functional  # type: ignore[import-untyped]
+from tf_keras.src.engine.keras_tensor import KerasTensor  # type: ignore[import-untyped]
+
+from .runner import Arrays, Receive
+
+
+def stand_in(like: Any) -> Any:
+    """For a tensor that a cut leaves out. Only layers that are left out too get it."""
+    return tf.zeros([size or 1 for size in like.shape] if like.shape.rank else [], like.dtype)
+
+
+class _Frame:
+    """One call of a model. It names the calls of its layers as the Keras front end does."""
+
+    def __init__(self, model: Any, prefix: str) -> None:
+        self.prefix = prefix
+        self._model = model
+        self._waiting: dict[int, list[Any]] | None = None
+
+    def next_call(self, layer: Any) -> tuple[str, Any]:
+        """Its name and its node. Keras runs a shared layer's nodes by depth, but numbers them as they were made."""
+        if self._waiting is None:  # not before, since a Sequential may build its graph anew when it is called
+            self._waiting, by_depth = defaultdict(list), self._model._nodes_by_depth
+            for depth in sorted(by_depth, reverse=True):
+                for node in by_depth[depth]:
+                    self._waiting[id(node.layer)].append(node)
+            self._own = {id(node) for nodes in by_depth.values() for node in nodes}
+        node = self._waiting[id(layer)].pop(0)
+        number = [id(other) for other in layer.inbound_nodes if id(other) in self._own].index(id(node))
+        return self.prefix + layer.name + (f"@{number}" if number else ""), node
+
+
+class Taps:
+    """Only the `needed` calls run. `fed` tensors replace those of their names, and `receive` gets the others."""
+
+    def __init__(self, needed: Collection[str], fed: Arrays, receive: Receive) -> None:
+        self._needed, self._fed, self._receive = needed, fed, receive
+        self._frames: list[_Frame | None] = []  # None inside a layer that is no model
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        call, conform = tf_keras.layers.Layer.__call__, Functional._conform_to_reference_input
+
+        def watched_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            is_symbolic = any(isinstance(item, KerasTensor) for item in tf.nest.flatten([args, kwargs]))
+            if is_symbolic or not tf.executing_eagerly() or self._frames[-1:] == [None]:
+                with self._inside(None):
+                    return call(layer, *args, **kwargs)
+            return self._call(layer, lambda: call(layer, *args, **kwargs))
+
+        def watched_input(model: Any, tensor: Any, ref_input: Any) -> Any:
+            tensor, frame = conform(model, tensor, ref_input), self._frames[-1]
+            if frame is None or not frame.prefix:
+                return tensor
+            return self._passed_on(frame.prefix + ref_input._keras_history.layer.name, [tensor])[0]
+
+        calls = mock.patch.object(tf_keras.layers.Layer, "__call__", watched_call)
+        with calls, mock.patch.object(Functional, "_conform_to_reference_input", watched_input):
+            yield
+
+    def _call(self, layer: Any, run: Any) -> Any:
+        frame = self._frames[-1] if self._frames else None
+        name, node = frame.next_call(layer) if frame else ("", None)
+        if type(layer) in (Functional, tf_keras.Sequential):
+            with self._inside(_Frame(layer, name and f"{name}/")):
+                return run()
+        with self._inside(None):
+            result = run() if name in self._needed else tf.nest.map_structure(stand_in, node.outputs)
+        return tf.nest.pack_sequence_as(result, self._passed_on(name, tf.nest.flatten(result)))
+
+    def _passed_on(self, call: str, tensors: list[Any]) -> list[Any]:
+        named = {f"{call}:{index}": tensor for index, tensor in enumerate(tensors)}
+        for name, tensor in named.items():
+            if call in self._needed and name not in self._fed and isinstance(tensor, tf.Tensor):
+                self._receive(name, tensor)
+        return [self._fed.get(name, tensor) for name, tensor in named.items()]
+
+    @contextmanager
+    def _inside(self, frame: _Frame | None) -> Iterator[None]:
+        self._frames.append(frame)
+        try:
+            yield
+        finally:
+            self._frames.pop()

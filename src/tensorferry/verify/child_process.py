@@ -1,0 +1,113 @@
+"""Have the original's runtime run it, in a process of its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from tensorferry.errors import TensorferryError
+from tensorferry.verify import child, recording
+from tensorferry.verify.child.array_store import StoreWriter
+from tensorferry.verify.inputs import Arrays, Data
+from tensorferry.verify.originals import Manifest, Original, Settings
+from tensorferry.verify.runtimes import Runtime
+
+_PROGRAM = "tensorferry_child"
+
+
+def find_python(python: str | None) -> str:
+    found = sys.executable if python is None else shutil.which(os.path.expanduser(python))
+    if found is None:
+        raise TensorferryError(f"{python} is not a program. --python takes an interpreter, such as tf-env/bin/python.")
+    # Following the link would leave a virtual environment.
+    return os.path.abspath(found)
+
+
+def record_original(original: Original, manifest: Manifest, data: Data, settings: Settings, scratch: Path) -> Path:
+    """Return the recording, which is in the scratch folder."""
+    _write_job(original, manifest, data, settings, scratch)
+    run_child(settings.python, original.runtime, scratch)
+    if (scratch / "failure.json").exists():
+        raise _refusal(original, data, **json.loads((scratch / "failure.json").read_text("utf-8")))
+    return scratch / "recording.zip"
+
+
+def run_child(python: str, runtime: Runtime, scratch: Path) -> None:
+    shutil.copytree(Path(child.__file__).parent, scratch / _PROGRAM, ignore=shutil.ignore_patterns("*.pyc"))
+    process = subprocess.run(
+        [python, "-c", f"import sys; sys.path.insert(0, '.'); from {_PROGRAM}.recorder import main; main('.')"],
+        cwd=scratch,
+        # Only the CPU: a GPU would round float32 products to TF32.
+        env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "CUDA_VISIBLE_DEVICES": "-1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if process.returncode or not (scratch / "recording.zip").exists():
+        raise _crash(python, runtime, process)
+
+
+def _write_job(original: Original, manifest: Manifest, data: Data, settings: Settings, scratch: Path) -> None:
+    with zipfile.ZipFile(scratch / "inputs.zip", "w") as archive:
+        store = StoreWriter(archive)
+
+        def stored(runs: list[Arrays]) -> list[recording.Keys]:
+            return [{name: store.add(array) for name, array in run.items()} for run in runs]
+
+        runs, contrasts = stored(data.runs), stored(data.contrasts)
+    subject = original.subject(manifest)
+    results = [*(result for call in manifest["calls"] for result in call["results"]), *manifest["arguments"]]
+    tensors = list(dict.fromkeys(source["tensor"] for result in results for source in result))
+    job = {
+        **subject,
+        **original.job(manifest, tensors, settings, scratch),
+        "runtime": original.runtime.name,
+        "package": original.runtime.package,
+        "file": os.path.abspath(original.path),
+        "tensors": tensors,
+        "runs": runs,
+        "contrasts": contrasts,
+        "header": {
+            "format": recording.FORMAT,
+            "format_version": recording.FORMAT_VERSION,
+            "subject": subject,
+            "data": data.description,
+            "nodes": original.nodes(tensors),
+        },
+    }
+    (scratch / "job.json").write_text(json.dumps(job), "utf-8")
+
+
+def _refusal(original: Original, data: Data, stage: str, message: str) -> TensorferryError:
+    path, runtime = original.path, original.runtime.name
+    if stage == "refusal":
+        return TensorferryError(f"{path}: {message}")
+    if stage == "load":
+        return TensorferryError(
+            f"{path}: {runtime} could not load it.\n  {message}\n"
+            f"Name an interpreter with a version of {runtime} that can, with --python."
+        )
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in data.runs[0].items())
+    return TensorferryError(
+        f"{path}: {runtime} rejected the inputs {data.description} ({shapes}), so nothing was compared.\n"
+        f"  {message}\nGive inputs that the model takes with --data, or set their sizes with --shape."
+    )
+
+
+def _crash(python: str, runtime: Runtime, process: subprocess.CompletedProcess[str]) -> TensorferryError:
+    last_lines = process.stderr.strip().splitlines()[-5:]
+    if last_lines and re.search(f"No module named '(numpy|{runtime.package})'$", last_lines[-1]):
+        return TensorferryError(
+            f"{python} has no {runtime.name}, which has to run the original. Run `pip install {runtime.requirement}`, "
+            "name an interpreter that has it with --python, or check against a recording with --replay."
+        )
+    said = "".join(f"\n  {line}" for line in last_lines)
+    return TensorferryError(
+        f"{python} ended with status {process.returncode} before {runtime.name} gave a result.{said}\n"
+        f"Check that `import {runtime.package}` works there, and that the model has enough memory."
+    )

@@ -1,0 +1,59 @@
+"""A Keras 2 HDF5 file."""
+
+import ast
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorferry.formats.keras_files import read_keras_file
+from tensorferry.frontends.keras.interface import choose_interface
+from tensorferry.frontends.keras.reader import naming_file, open_model
+from tensorferry.frontends.keras.specs import leaves
+from tensorferry.verify import runtimes
+from tensorferry.verify.originals import Manifest, Original, Settings
+
+
+class KerasOriginal(Original):
+    runtime = runtimes.KERAS
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with naming_file(path):
+            self._model = open_model(read_keras_file(path))
+        self._own_inputs, self._own_outputs = (
+            [str(end.resolved()) for end in leaves(ends)] for ends in (self._model.inputs, self._model.outputs)
+        )
+
+    def bind(self, manifest: Manifest) -> None:
+        self._fed, self._returned = (
+            [port["tensor"] for port in manifest[role] if not port["tensor"].endswith(":mask")]
+            for role in ("inputs", "outputs")
+        )
+        with naming_file(self.path):
+            self._calls = choose_interface(self._model, self._fed, self._returned).calls
+
+    def is_fed_midway(self) -> bool:
+        return not set(self._fed) <= set(self._own_inputs)
+
+    def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
+        files = [file.resolve() for file in settings.rules]
+        return {
+            "model_inputs": self._own_inputs,
+            "model_outputs": self._own_outputs,
+            "is_cut": set(self._fed) != set(self._own_inputs) or set(self._returned) != set(self._own_outputs),
+            "ops": {call.name: call.layer.type for call in self._calls},
+            "trust_lambdas": settings.trust_lambdas,
+            "object_functions": {str(file): source for file in files if (source := _objects_function(file))},
+            "import_paths": [*(str(file.parent) for file in files), os.getcwd()],
+        }
+
+
+def _objects_function(file: Path) -> str | None:
+    """The source of `keras_objects`. The rest of the file imports torch, which tf_keras's interpreter may lack."""
+    text = importlib.util.decode_source(file.read_bytes())
+    for statement in reversed(ast.parse(text).body):
+        if isinstance(statement, ast.FunctionDef) and statement.name == "keras_objects":
+            # It keeps its line numbers, for messages and for `inspect`.
+            return "\n" * (statement.lineno - 1) + str(ast.get_source_segment(text, statement))
+    return None

@@ -1,0 +1,102 @@
+"""An ONNX file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+# First, as it says how to install onnx.
+from tensorferry.frontends.onnx.interface import Interface  # isort: skip
+
+from onnx import ModelProto, TensorProto, helper
+
+from tensorferry.errors import UnsupportedError
+from tensorferry.formats.onnx_files import read_model
+from tensorferry.frontends.onnx.reader import naming_file
+from tensorferry.frontends.onnx.structure import walk
+from tensorferry.frontends.onnx.types import encode_type
+from tensorferry.verify import runtimes
+from tensorferry.verify.originals import Manifest, Original, Settings, names
+from tensorferry.verify.originals.onnx_taps import EXCHANGED_TYPES, add_taps
+
+
+class ONNXOriginal(Original):
+    runtime = runtimes.ONNX
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._model = path, read_model(path)
+
+    def files(self) -> list[Path]:
+        bodies = [
+            self._interface.body,
+            *(body for node in walk(self._interface.nodes) for body in node.bodies.values()),
+        ]
+        stored = [
+            *(getattr(tensor, "values", tensor) for body in bodies for tensor in body.initializers.values()),
+            *(attribute.t for body in bodies for node in body.nodes for attribute in node.proto.attribute),
+        ]
+        external = (tensor for tensor in stored if tensor.data_location == TensorProto.EXTERNAL)
+        places = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
+        # Whether a place may be read is for the conversion and ONNX Runtime to say.
+        inside = [
+            self.path.parent / place for place in sorted(places) if not os.path.isabs(place) and ".." not in place
+        ]
+        return [self.path, *filter(Path.is_file, inside)]
+
+    def bind(self, manifest: Manifest) -> None:
+        with naming_file(self.path):
+            self._interface = Interface(self._model, names(manifest, "inputs"), names(manifest, "outputs"))
+            self._interface.refuse_missing_values()
+        self._makers = {name: node for node in walk(self._interface.nodes) for name in node.outputs}
+
+    def is_fed_midway(self) -> bool:
+        return any(name in self._interface.body.makers for name in self._interface.inputs)
+
+    def nodes(self, tensors: list[str]) -> dict[str, str]:
+        return {tensor: self._makers[tensor].name for tensor in tensors if tensor in self._makers}
+
+    def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
+        self._refuse_odd_boundary(manifest)
+        interface, model = self._interface, self._cut()
+        plain, tapped = Path(os.path.abspath(self.path)), scratch / "tapped.onnx"
+        if set(interface.inputs) != set(interface.body.inputs) or set(interface.outputs) != set(interface.body.outputs):
+            plain = scratch / "cut.onnx"
+            plain.write_bytes(model.SerializeToString())
+        logs = add_taps(model, tensors)
+        tapped.write_bytes(model.SerializeToString())
+        ops = {tensor: self._makers[tensor].op for tensor in tensors if tensor in self._makers}
+        return {"plain": str(plain), "tapped": str(tapped), "logs": logs, "ops": ops}
+
+    def _refuse_odd_boundary(self, manifest: Manifest) -> None:
+        for role in ("input", "output"):
+            for port in manifest[f"{role}s"]:
+                containers = list(port.get("containers", ()))
+                is_plain = not containers or (role, containers) == ("input", ["optional"])
+                if not is_plain or port["dtype"] not in EXCHANGED_TYPES:
+                    raise UnsupportedError(
+                        f"{self.path}: {role} {port['name']!r} is of type {' of '.join([*containers, port['dtype']])}, "
+                        "but only plain tensors of NumPy's types can be compared with ONNX Runtime's. "
+                        f"Check the rest of the model, by naming such tensors with --{role}s."
+                    )
+
+    def _cut(self) -> ModelProto:
+        """A copy that has just the chosen inputs and outputs, and the nodes between them."""
+        interface, fed = self._interface, set(self._interface.inputs)
+        model = ModelProto()
+        model.CopyFrom(self._model)
+        model.ir_version = max(model.ir_version, 4)  # Before that, each initializer had to be an input too.
+        graph = model.graph
+        declared = {info.name: info for info in self._model.graph.input if info.name in interface.body.inputs}
+        for field in ("node", "input", "output", "value_info"):
+            graph.ClearField(field)  # type: ignore[arg-type]
+        graph.node.extend(node.proto for node in interface.nodes)
+        for node in graph.node:  # One may be needed for its other outputs.
+            node.output[:] = [f"{name}/tensorferry_unused" if name in fed else name for name in node.output]
+        for position in reversed(range(len(graph.initializer))):
+            if (name := graph.initializer[position].name) in fed or name not in interface.used:
+                del graph.initializer[position]
+        for name in interface.inputs:
+            kind = interface.type_of(name)._replace(shape=interface.required_shape(name))
+            graph.input.append(declared.get(name) or helper.make_value_info(name, encode_type(kind)))
+        for name in interface.outputs:
+            graph.output.add(name=name)
+        return model

@@ -1,0 +1,51 @@
+"""A SavedModel, a frozen graph or a .meta file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorferry.formats.file_kinds import read_bytes
+from tensorferry.formats.graph_files import text_kind
+from tensorferry.formats.model_files import open_model
+from tensorferry.frontends.tensorflow.flat_graph import FlatGraph
+from tensorferry.frontends.tensorflow.interface import choose_interface
+from tensorferry.frontends.tensorflow.reader import naming_file
+from tensorferry.verify import runtimes
+from tensorferry.verify.originals import Manifest, Original, Settings, names
+
+
+class TensorFlowOriginal(Original):
+    runtime = runtimes.TENSORFLOW
+
+    def __init__(self, path: Path) -> None:
+        self._model = open_model(path)
+        self.path = self._model.path
+
+    def files(self) -> list[Path]:
+        """A checkpoint's index holds a checksum of each weight, and so stands for them."""
+        model = self._model
+        files = [model.path, *(model.checkpoint.index_files if model.checkpoint is not None else [])]
+        if model.kind == "SavedModel":
+            files += sorted(file for file in model.path.with_name("assets").rglob("[!.]*") if file.is_file())
+        return files
+
+    def bind(self, manifest: Manifest) -> None:
+        source = manifest["source"]
+        meta_graph = self._model.select(source["tags"] or None)
+        with naming_file(self._model):
+            chosen = source["signature"], names(manifest, "inputs"), names(manifest, "outputs")
+            found = choose_interface(FlatGraph(meta_graph), meta_graph, *chosen)
+        # The model may have been saved again since, with other numbers in the names of its tensors.
+        for role, tensors in (("inputs", found.inputs), ("outputs", found.outputs)):
+            for declared in manifest[role]:
+                declared["tensor"] = str(tensors[declared["name"]])
+        source["tags"] = sorted(meta_graph.meta_info_def.tags)
+
+    def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
+        checkpoint = self._model.checkpoint
+        return {
+            "kind": self._model.kind,
+            "is_text": text_kind(read_bytes(self.path, 2**16)) is not None,
+            "checkpoint": None if checkpoint is None else os.path.abspath(checkpoint.path).removesuffix(".index"),
+            "scratch": str(scratch),
+        }
