@@ -1,4 +1,7 @@
+import gc
 import os
+import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +11,31 @@ from hypothesis import settings
 from tensorferry.cli import main
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The tensors are tiny and the tests run side by side, so more threads would only spin.
+for library in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
+    os.environ.setdefault(library, "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing TensorFlow and torch makes millions of lasting objects, which the garbage collector need not visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_converted_models():
+    """Each `load` registers two modules. Hypothesis and `inspect` search all that there are, again and again."""
+    yield
+    for name in list(filter(re.compile(r"converted_model_\w+|ops_\d+").fullmatch, sys.modules)):
+        del sys.modules[name]
 
 
 class CommandResult(NamedTuple):

@@ -4,15 +4,20 @@ import inspect
 import subprocess
 import sys
 from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_keras
 import torch
 from op_harness import assert_same
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tf_keras.src.layers.rnn import gru_lstm_utils
 
 import tensorferry
+from tensorferry.emit.folder import import_model
 
 v1 = tf.compat.v1
 
@@ -54,8 +59,20 @@ def save_serving_only(model, folder):
     return save_function(lambda x: {"y": model(x)}, folder, spec, weights=list(model.weights))
 
 
+@contextmanager
+def without_cudnn_gradients():
+    """Keras 2 traces a cuDNN twin of each LSTM and GRU, and its gradient, which nothing calls but takes longest."""
+
+    def register(function, *args, **kwargs):
+        function.get_concrete_function(*args, **kwargs).add_to_graph()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gru_lstm_utils, "function_register", register)
+        yield
+
+
 def freeze_keras(model, path):
-    function = tf.function(lambda x: model(x)).get_concrete_function(
+    function = tf.function(lambda x: model(x), autograph=False).get_concrete_function(
         tf.TensorSpec(model.input.shape, model.input.dtype)
     )
     path.write_bytes(convert_variables_to_constants_v2(function).graph.as_graph_def().SerializeToString())
@@ -106,4 +123,5 @@ def assert_passes_ruff(folder):
 
 
 def convert_and_load(path, folder, **options):
-    return tensorferry.convert(path, folder, **options), tensorferry.load(path, **options)
+    """The manifest, and the module that the folder gives."""
+    return tensorferry.convert(path, folder, **options), import_model(Path(folder), {}).load()

@@ -12,9 +12,12 @@ declared sizes, with unknown ranks, and in every dtype that TensorFlow takes; th
 must not crash or differ.
 """
 
+import functools
 import itertools
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import ml_dtypes
@@ -22,9 +25,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from tensorflow.python.framework import error_interpolation
+from tensorflow.python.framework import ops as graph_internals
 
 import tensorferry
 from tensorferry.errors import UnsupportedError
+
+# TensorFlow spends much of its time on tracebacks: it keeps one for each op, quotes it in errors, and filters them.
+graph_internals._create_c_op = functools.partial(graph_internals._create_c_op, extract_traceback=False)
+error_interpolation.interpolate_graph = lambda message, graph: message
+tf.debugging.disable_traceback_filtering()
 
 v1 = tf.compat.v1
 SWEPT_DTYPES = [np.dtype(kind) for kind in (*"efdbhilBHIL?FDO", ml_dtypes.bfloat16)]  # NumPy's one-letter codes
@@ -37,6 +47,7 @@ TOLERANCES = {
     "complex128": 1e-9,
 }
 _draws = {}
+_compiled_helpers = {}
 
 
 def _generator(*key):
@@ -122,7 +133,8 @@ def check(item, shapes, optional=False):
     try:
         graph, outputs = _build(item, shapes, feeds)
         with v1.Session(graph=graph, config=_SESSION_CONFIG) as session:
-            session.run(graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
+            if initializers := graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS):
+                session.run(initializers)
             expected = session.run(outputs, feeds)
     except (tf.errors.OpError, TypeError, ValueError):
         if optional:
@@ -161,10 +173,27 @@ def check(item, shapes, optional=False):
 
 
 def load_graph(graph, inputs, outputs):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _equal_helper_files_compile_once():
         path = Path(folder, "graph.pb")
         path.write_bytes(graph.as_graph_def().SerializeToString())
         return tensorferry.load(path, inputs=[t.name for t in inputs], outputs=[t.name for t in outputs])
+
+
+@contextmanager
+def _equal_helper_files_compile_once():
+    """Most cases of an op write the same `ops.py`. Each model still runs it afresh."""
+    compile_source = SourceFileLoader.source_to_code
+
+    def remembering(loader, source, path, **options):
+        if not path.endswith("/ops.py"):
+            return compile_source(loader, source, path, **options)
+        if source not in _compiled_helpers:
+            _compiled_helpers[source] = compile_source(loader, source, path, **options)
+        return _compiled_helpers[source]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SourceFileLoader, "source_to_code", remembering)
+        yield
 
 
 def to_numpy(value):
@@ -188,9 +217,11 @@ def assert_same(actual, expected, tolerance=1, context=""):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=bound * scale, err_msg=context)
 
 
-# Grappler would replace the very ops under test.
+# The optimizers would replace the very ops under test.
 _SESSION_CONFIG = v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
 _SESSION_CONFIG.graph_options.rewrite_options.disable_meta_optimizer = True
+_SESSION_CONFIG.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+_SESSION_CONFIG.experimental.optimize_for_static_graph = True
 
 
 def _build(item, shapes, feeds):
@@ -221,21 +252,26 @@ def _build(item, shapes, feeds):
 
 
 def _in_other_dtypes(item):
-    """The case with the tensors of each of the op's type attributes in each other dtype."""
-    definition = _op_def(item.op) if isinstance(item.op, str) else None
+    """The case with the tensors of each of the op's type attributes in each other dtype that its definition allows."""
+    if not isinstance(item.op, str):
+        return
+    definition = tf.Graph().op_def_for_type(item.op)
+    allowed = {attribute.name: attribute.allowed_values.list.type for attribute in definition.attr}
     groups = {}
-    for argument in definition.input_arg if definition else ():
+    for argument in definition.input_arg:
         name = {"reduction_indices": "axis", "split_dim": "axis"}.get(argument.name, argument.name)
         given = item.arguments.get(name if name in item.arguments else argument.name)
         is_array = isinstance(given[0] if isinstance(given, list) and given else given, np.ndarray | const)
         if argument.type_attr and is_array:
             groups.setdefault(argument.type_attr, []).append(name if name in item.arguments else argument.name)
-    for names, dtype in itertools.product(groups.values(), SWEPT_DTYPES):
+    for (attribute, names), dtype in itertools.product(groups.items(), SWEPT_DTYPES):
+        if allowed[attribute] and tf.as_dtype(dtype).as_datatype_enum not in allowed[attribute]:
+            continue
+        given = tf.nest.flatten([item.arguments[name] for name in names])
+        # Complex numbers get new imaginary parts, so they differ even in their own dtype.
+        if dtype.kind != "c" and all(isinstance(array, np.ndarray) and array.dtype == dtype for array in given):
+            continue
         yield replace(item, arguments=item.arguments | {name: _as_dtype(item.arguments[name], dtype) for name in names})
-
-
-def _op_def(name):
-    return tf.Graph().op_def_for_type(name)
 
 
 def _as_dtype(value, dtype):

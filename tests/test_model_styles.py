@@ -8,7 +8,15 @@ import pytest
 import tensorflow as tf
 import tf_keras
 import torch
-from model_harness import assert_passes_ruff, convert_and_load, randomize, save_function, save_keras, v1
+from model_harness import (
+    assert_passes_ruff,
+    convert_and_load,
+    randomize,
+    save_function,
+    save_keras,
+    v1,
+    without_cudnn_gradients,
+)
 from op_harness import assert_same, integers, normal, strings, uniform
 from tf_keras.src.layers.rnn import legacy_cells
 
@@ -51,6 +59,7 @@ def vision_transformer(folder):
 
 
 @style
+@without_cudnn_gradients()
 def encoder_decoder_with_attention(folder):
     source, target = (tf_keras.Input((None,), dtype="int32", name=name) for name in ("source", "target"))
     embed = L.Embedding(20, 6, mask_zero=True)
@@ -60,7 +69,7 @@ def encoder_decoder_with_attention(folder):
     model = tf_keras.Model(
         [source, target], L.TimeDistributed(L.Dense(20))(L.SimpleRNN(7, return_sequences=True)(mixed))
     )
-    serve = tf.function(lambda source, target: model([source, target]))
+    serve = tf.function(lambda source, target: model([source, target]), autograph=False)
     save_function(
         serve, folder, dict.fromkeys(("source", "target"), ([None, None], tf.int32)), w=randomize(model).weights
     )

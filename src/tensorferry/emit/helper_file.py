@@ -28,6 +28,7 @@ class _Definition:
     needs: frozenset[str]  # other definitions
     imports: frozenset[tuple[str, str]]  # a module, and the name taken from it or "" or "as alias"
     packages: frozenset[str]
+    is_constant: bool
 
 
 @cache
@@ -47,9 +48,11 @@ def _definitions() -> dict[str, _Definition]:
                 first -= 1
             source = "\n".join(lines[first - 1 : statement.end_lineno])
             packages = frozenset(module.partition(".")[0] for module in modules)
+            is_constant = isinstance(statement, ast.Assign | ast.AnnAssign)
             for name in _defined(statement):
                 assert name not in found, f"{name} is defined twice in the runtime"
-                found[name] = _Definition(len(found), source, frozenset(used & own - {name}), imports, packages)
+                needs = frozenset(used & own - {name})
+                found[name] = _Definition(len(found), source, needs, imports, packages, is_constant)
     return found
 
 
@@ -96,8 +99,7 @@ def helper_source(names: Iterable[str]) -> str:
     blocks = [_HEADER, *(_import_block(group) for group in (standard, imports - standard) if group)]
     body = "\n\n\n".join(definition.source for definition in definitions)
     # ruff wants two blank lines after the imports before a definition, and one before a constant.
-    is_constant = isinstance(ast.parse(definitions[0].source).body[0], ast.Assign | ast.AnnAssign)
-    return "\n\n".join(blocks) + ("\n\n" if is_constant else "\n\n\n") + body + "\n"
+    return "\n\n".join(blocks) + ("\n\n" if definitions[0].is_constant else "\n\n\n") + body + "\n"
 
 
 def _import_block(imports: set[tuple[str, str]]) -> str:

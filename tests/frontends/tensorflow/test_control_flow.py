@@ -181,7 +181,7 @@ def test_frozen_functions_match(item, tmp_path):
 
 
 def stateless_if(x, condition):
-    arms = [tf.function(arm).get_concrete_function(x) for arm in (lambda x: x + 1, lambda x: x - 1)]
+    arms = [tf.function(arm, autograph=False).get_concrete_function(x) for arm in (lambda x: x + 1, lambda x: x - 1)]
     return tf.raw_ops.StatelessIf(cond=condition, input=[x], Tout=[x.dtype], then_branch=arms[0], else_branch=arms[1])
 
 

@@ -10,11 +10,13 @@ import tf_keras
 import torch
 from model_harness import (
     assert_passes_ruff,
+    convert_and_load,
     forward_source,
     layer_counts,
     randomize,
     save_function,
     trainable_values,
+    without_cudnn_gradients,
 )
 from op_harness import assert_same, normal
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -68,7 +70,7 @@ def saved(layer, use, folder, specs=SPECS):
 def check_layer(layer, use, tmp_path, specs=SPECS):
     """Compare the outputs, and the gradients of the inputs and the weights."""
     serve, weights, path = saved(layer, use, tmp_path / "saved", specs)
-    manifest, model = tensorferry.convert(path, tmp_path / "out"), tensorferry.load(path)
+    manifest, model = convert_and_load(path, tmp_path / "out")
     x, state = tf.constant(X), tf.constant(STATE)
     with tf.GradientTape() as tape:
         tape.watch([x, state])
@@ -105,7 +107,8 @@ def check_layer(layer, use, tmp_path, specs=SPECS):
     ids=lambda item: getattr(item, "__name__", None) or "-".join(item),
 )
 def test_is_recovered(library, kind, use, options, tmp_path):
-    model = check_layer(getattr(library.layers, kind)(2, **options), use, tmp_path)
+    with without_cudnn_gradients():
+        model = check_layer(getattr(library.layers, kind)(2, **options), use, tmp_path)
     assert layer_counts(model) == {kind: 1}, forward_source(model)
 
 
@@ -127,7 +130,8 @@ def test_stacked_layers_need_no_permutes(tmp_path):
 
 
 def test_time_major(tmp_path):
-    model = check_layer(tf_keras.layers.LSTM(2, time_major=True, **EVERYTHING), masked, tmp_path)
+    with without_cudnn_gradients():
+        model = check_layer(tf_keras.layers.LSTM(2, time_major=True, **EVERYTHING), masked, tmp_path)
     assert layer_counts(model) == {"LSTM": 1}
 
 
@@ -153,7 +157,7 @@ def test_frozen_graph(kind, tmp_path):
     layer = getattr(tf_keras.layers, kind)(2)
     layer(X)
     randomize(layer)
-    function = tf.function(lambda x: layer(x)).get_concrete_function(tf.TensorSpec([None, None, 3]))
+    function = tf.function(lambda x: layer(x), autograph=False).get_concrete_function(tf.TensorSpec([None, None, 3]))
     frozen = convert_variables_to_constants_v2(function)
     (tmp_path / "frozen.pb").write_bytes(frozen.graph.as_graph_def().SerializeToString())
     model = tensorferry.load(tmp_path / "frozen.pb")
