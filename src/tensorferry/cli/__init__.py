@@ -52,5 +52,8 @@ def main(arguments: list[str] | None = None) -> None:
     except (TensorferryError, OSError) as error:
         print_error(str(error))
         sys.exit(2)
+    except MemoryError:
+        print_error("There is not enough memory for this job.")
+        sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, handler)

@@ -2,20 +2,21 @@
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.formats.checkpoint_slices import region_shape, slice_key, slice_regions
 from tensorferry.formats.dtypes import dtype_name, numpy_dtype
 from tensorferry.formats.file_kinds import FETCH_AGAIN, read_bytes, refuse_known_kind, unreadable
-from tensorferry.formats.schemas import message_class
+from tensorferry.formats.schemas import parse_entry
 from tensorferry.formats.sorted_table import read_table
 from tensorferry.formats.tensor_proto import located, split_strings, stored_shape
 from tensorferry.formats.wire import mask_crc, read_varints
@@ -153,16 +154,22 @@ def _read_index(path: Path) -> tuple[Any, dict[bytes, Any]]:
     data = read_bytes(path)
     with located(f"{path} is not a whole checkpoint index", FETCH_AGAIN):
         table = dict(read_table(data))
-        try:
-            header = message_class("BundleHeaderProto").FromString(table.pop(b"", b""))
-            entries = {key: message_class("BundleEntryProto").FromString(value) for key, value in table.items()}
-        except DecodeError as error:
-            raise FormatError("an entry does not parse") from error
+        header = parse_entry("BundleHeaderProto", table.pop(b"", b""))
+        entries = {key: parse_entry("BundleEntryProto", value) for key, value in table.items()}
         if header.num_shards < 1:
             raise FormatError("it has no header")
+        _refuse_overlaps(entries.values())
     if header.version.min_consumer > _FORMAT_VERSION:
         raise UnsupportedError(
             f"{path} needs version {header.version.min_consumer} of the checkpoint format, "
             f"and tensorferry reads version {_FORMAT_VERSION}."
         )
     return header, entries
+
+
+def _refuse_overlaps(entries: Iterable[Any]) -> None:
+    """Entries that shared their bytes could make a small shard stand for any amount of memory."""
+    places = sorted((entry.shard_id, entry.offset, entry.size) for entry in entries if entry.size > 0)
+    for (shard, offset, size), (next_shard, next_offset, _) in pairwise(places):
+        if shard == next_shard and offset + size > next_offset:
+            raise FormatError(f"two tensors claim the bytes at offset {next_offset:,} of shard {shard}")

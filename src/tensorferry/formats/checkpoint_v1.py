@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError, UnsupportedError
@@ -16,7 +15,7 @@ from tensorferry.formats.checkpoint_slices import Region, region_shape, slice_ke
 from tensorferry.formats.dtypes import dtype_name, numpy_dtype
 from tensorferry.formats.file_kinds import FETCH_AGAIN, is_sorted_table, refuse_known_kind, unreadable
 from tensorferry.formats.locate import v1_files
-from tensorferry.formats.schemas import message_class
+from tensorferry.formats.schemas import parse_entry
 from tensorferry.formats.sorted_table import Table
 from tensorferry.formats.tensor_proto import decode_tensor, located, stored_shape
 
@@ -102,10 +101,7 @@ def _read_slice(listing: _Listing, extents: Any, region: Region) -> NDArray[Any]
 def _parse(value: bytes | None) -> Any:
     if value is None:
         raise FormatError("an entry is missing")
-    try:
-        return message_class("SavedTensorSlices").FromString(value)
-    except DecodeError as error:
-        raise FormatError("an entry does not parse") from error
+    return parse_entry("SavedTensorSlices", value)
 
 
 @contextmanager

@@ -25,20 +25,26 @@ ZEROS = FileKind("filled with zeros, as an unfinished download is", FETCH_AGAIN)
 LFS_POINTER = FileKind("a Git LFS pointer, not the file itself", "Run `git lfs pull` in its repository.")
 WEB_PAGE = FileKind("an HTML or XML page", "Download the file itself, with the page's raw or download link.")
 KERAS_ARCHIVE = FileKind(
-    "a Keras archive", "Export a SavedModel from it: keras.saving.load_model(path).export('saved_model')."
+    "a Keras archive",
+    "Export a SavedModel with Keras 3, keras.saving.load_model('model.keras').export('saved_model'), "
+    "and give that folder.",
 )
 HDF5 = FileKind("an HDF5 file, such as Keras writes", "Give it to `tensorferry convert` or `tensorferry weights`.")
 ZIP = FileKind("a zip archive", "Unpack it, and give the folder.")
 TAR = FileKind("a tar archive", "Unpack it with `tar -xf`, and give the folder.")
 COMPRESSED = FileKind("a compressed file", "Unpack it (`tar -xf`, or `gunzip` for one file), and give what it holds.")
-TFLITE = FileKind("a TensorFlow Lite model", "Give the SavedModel or frozen graph that it was made from.")
+TFLITE = FileKind(
+    "a TensorFlow Lite model",
+    "Give the SavedModel that it was made from. Or go through ONNX: `pip install tf2onnx tensorflow-cpu`, "
+    "run `python -m tf2onnx.convert --tflite model.tflite --output model.onnx`, and give model.onnx.",
+)
 ONNX = FileKind("an ONNX model", "Give it to `tensorferry convert`.")
 TORCH = FileKind("a PyTorch file or a Python pickle", "It needs no conversion: open it with what wrote it.")
 SAFETENSORS = FileKind("a safetensors file", "It needs no conversion: open it with safetensors.torch.load_file.")
 NUMPY = FileKind("a NumPy file", "Open it with numpy.load.")
 TFRECORD = FileKind("a TFRecord file, which holds data", "Read it with `tensorferry records`.")
 JSON = FileKind(
-    "a JSON file", "If it describes a Keras or TensorFlow.js model, give the SavedModel that holds the whole model."
+    "a JSON file", "If it describes a model, give the SavedModel or the Keras .h5 file that it was exported from."
 )
 UTF16 = FileKind("UTF-16 text", "Save it as UTF-8.")
 V1_CHECKPOINT = FileKind("a TensorFlow checkpoint in the single-file V1 format", "Read it with `tensorferry weights`.")
@@ -81,6 +87,12 @@ def refuse_known_kind(path: Path) -> None:
     """Raise the error that says what `path` is, if that is known."""
     if kind := identify(path):
         raise FormatError(f"{path} is {kind.description}. {kind.advice}")
+
+
+def refuse_failed_download(path: Path) -> None:
+    """For a reader that has failed on `path`: raise if it is no more than what a failed download leaves."""
+    if path.is_file() and identify(path) in (EMPTY, ZEROS, LFS_POINTER, WEB_PAGE):
+        refuse_known_kind(path)
 
 
 def is_sorted_table(path: Path) -> bool:

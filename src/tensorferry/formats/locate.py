@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from google.protobuf import text_format
-
 from tensorferry.errors import FormatError
+from tensorferry.formats.checkpoint_state import STATE_NAME, recorded_paths
 from tensorferry.formats.file_kinds import (
     FETCH_AGAIN,
     is_sorted_table,
@@ -17,10 +16,8 @@ from tensorferry.formats.file_kinds import (
     unreadable,
 )
 from tensorferry.formats.graph_files import text_kind
-from tensorferry.formats.schemas import message_class
 
 SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
-_STATE_NAME = "checkpoint"
 _SAVED_MODEL_PARTS = ("variables", "assets", "assets.extra", "keras_metadata.pb", "fingerprint.pb")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d{5,}-of-\d{5,})\Z")
 # A sharded V1 checkpoint goes by the pattern that TensorFlow gives it: PREFIX-?????-of-00002.
@@ -139,7 +136,7 @@ def _index_in_folder(folder: Path) -> Path | None:
     files = _files(folder)
     indexes = [file for file in files if file.name.endswith(".index")] or _v1_indexes(files)
     if len(indexes) > 1:
-        raise _ambiguous(folder, "checkpoints", indexes)
+        raise _ambiguous(folder, "checkpoints", indexes, _state_fault(folder))
     if indexes:
         return indexes[0]
     for file in files:
@@ -155,19 +152,18 @@ def _index_of_only_saved_model(folder: Path) -> Path | None:
 
 def _latest_index(folder: Path) -> Path | None:
     """What the state file names. Its path is often of another machine, so only its end counts, within the folder."""
-    state_file = folder / _STATE_NAME
-    if not state_file.is_file() or not _is_state_file(state_file):
+    if not _is_state_file(folder / STATE_NAME):
         return None
-    state = message_class("CheckpointState")()
     try:
-        text_format.Merge(read_bytes(state_file).decode("utf-8-sig"), state)
-    except (text_format.ParseError, UnicodeError):
+        paths = recorded_paths(folder / STATE_NAME)
+    except FormatError:
         return None  # The caller goes on only if there is a single checkpoint.
+    candidates = []
     # This kind of path splits at both slashes.
-    recorded = PureWindowsPath(f"{state.model_checkpoint_path}.index")
-    candidates = [folder / recorded.name]
-    if not recorded.anchor and ".." not in recorded.parts:
-        candidates.insert(0, folder.joinpath(*recorded.parts))
+    for recorded in (PureWindowsPath(f"{path}.index") for path in paths if "\0" not in path):
+        if not recorded.anchor and ".." not in recorded.parts:
+            candidates.append(folder.joinpath(*recorded.parts))
+        candidates.append(folder / recorded.name)
     found = (
         index if os.path.isfile(index) else _v1_at(index.parent, index.name[: -len(".index")]) for index in candidates
     )
@@ -200,11 +196,12 @@ def _model_in_folder(folder: Path) -> ModelPaths:
     if len(candidates) == 1:
         return ModelPaths(candidates[0])
     if candidates:
-        raise _ambiguous(folder, "models", candidates)
+        raise _ambiguous(folder, "models", candidates, _state_fault(folder))
     if index := _index_in_folder(folder) or _index_in_folder(folder / "variables"):
         return ModelPaths(_meta_for(index), index)
-    if len(files) == 1:
-        refuse_known_kind(files[0])
+    for file in files:
+        if len(files) == 1 or file.suffix in (".tflite", ".keras") or file.name == "model.json":
+            refuse_known_kind(file)
     raise FormatError(
         f"{folder} holds no TensorFlow model: there is no saved_model.pb, .pb, .pbtxt or .meta file in it. "
         "Give the folder or the file that holds the graph."
@@ -245,7 +242,7 @@ def _is_named_as_graph(file: Path) -> bool:
 
 def _is_state_file(path: Path) -> bool:
     """A checkpoint's prefix can be `checkpoint` too."""
-    return path.name == _STATE_NAME and path.is_file() and not _is_v1(path)
+    return path.name == STATE_NAME and path.is_file() and not _is_v1(path)
 
 
 def is_checkpoint_part(path: Path) -> bool:
@@ -277,9 +274,20 @@ def _files(folder: Path) -> list[Path]:
     return [child for child in _children(folder) if child.is_file()]
 
 
-def _ambiguous(folder: Path, what: str, choices: Sequence[Path]) -> FormatError:
+def _ambiguous(folder: Path, what: str, choices: Sequence[Path], remark: str = "") -> FormatError:
     names = ", ".join(str(choice.relative_to(folder)) for choice in choices)
-    return FormatError(f"{folder} holds several {what}: {names}. Give the path of one.")
+    return FormatError(f"{folder} holds several {what}: {names}. {remark}Give the path of one.")
+
+
+def _state_fault(folder: Path) -> str:
+    """Why the state file does not settle the choice."""
+    if not _is_state_file(folder / STATE_NAME) or _latest_index(folder):
+        return ""
+    try:
+        fault = f"names {recorded_paths(folder / STATE_NAME)[0]!r}, which is not among them"
+    except FormatError as error:
+        fault = str(error)
+    return f"Its file `{STATE_NAME}` {fault}. "
 
 
 def _missing(path: Path) -> FormatError:

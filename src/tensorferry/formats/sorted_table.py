@@ -16,6 +16,8 @@ from tensorferry.formats.wire import mask_crc, read_varint, read_varints
 TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
 _PLAIN, _SNAPPY = 0, 1
+# TensorFlow writes every 16th key in full, so sharing prefixes cannot shrink a block's keys further than that.
+_BEST_KEY_COMPRESSION = 256
 
 
 class Table:
@@ -76,12 +78,13 @@ def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     if end < 0:
         raise FormatError("a block is too short for its list of offsets")
-    key, position = b"", 0
+    key, position, room = b"", 0, _BEST_KEY_COMPRESSION * len(block)
     while position < end:
         (shared, added, value_size), key_start = read_varints(block, 3, position)
         value_start = key_start + added
         position = value_start + value_size
-        if shared > len(key) or position > end:
+        room -= shared
+        if shared > len(key) or position > end or room < 0:
             raise FormatError("an entry does not fit its block")
         key = key[:shared] + block[key_start:value_start]
         yield key, block[value_start:position]

@@ -1,7 +1,6 @@
 """TensorProto messages to arrays, as TensorFlow's runtime decodes them (`tf.make_ndarray` differs)."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +9,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
 from tensorferry.formats.dtypes import dtype_name, numpy_dtype
 from tensorferry.formats.schemas import message_class
 from tensorferry.formats.wire import read_varints
-
-LIMIT_VARIABLE = "TENSORFERRY_MAX_TENSOR_BYTES"
-DEFAULT_LIMIT = 4 * 2**30
 
 # The list that holds each dtype's values, and the type that its items are narrowed to before they are reinterpreted.
 # The other integer types are in int_val, and the other float types in float8_val.
@@ -86,6 +83,17 @@ def decode_tensor(proto: Any) -> NDArray[Any]:
     return flat.reshape(shape)
 
 
+def claimed_bytes(proto: Any) -> int:
+    """The size of a TensorProto's array, without decoding it. 0 for one that decoding will refuse anyway."""
+    try:
+        name = dtype_name(proto.dtype)
+        # A last string that is repeated takes no room in the array, but does once the array is stored.
+        size = numpy_dtype(name).itemsize + (len(proto.string_val[-1]) if name == "string" and proto.string_val else 0)
+        return math.prod(stored_shape(proto.tensor_shape)) * size
+    except TensorferryError:
+        return 0
+
+
 def stored_shape(proto: Any) -> tuple[int, ...]:
     """The shape of a tensor that has values, so that every size must be known."""
     shape = tuple(dim.size for dim in proto.dim)
@@ -141,7 +149,7 @@ def _from_list(proto: Any, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
     count = math.prod(shape)
     if len(values) >= count:
         return values[:count]
-    _check_expansion(shape, count * values.itemsize)
+    limits.TENSOR_BYTES.check(claimed_bytes(proto), f"its shape {list(shape)} asks for")
     if len(values) == 0:
         return np.full(count, b"", object) if name == "string" else np.zeros(count, values.dtype)
     flat = np.empty(count, values.dtype)
@@ -162,15 +170,3 @@ def _listed_values(proto: Any, name: str) -> NDArray[Any]:
     if dtype.kind == "c":
         items = items[: len(items) // 2 * 2]
     return items.view(dtype)
-
-
-def _check_expansion(shape: tuple[int, ...], size: int) -> None:
-    """A few bytes of file can ask for any amount of memory."""
-    setting = os.environ.get(LIMIT_VARIABLE, str(DEFAULT_LIMIT))
-    if not setting.isdecimal():
-        raise TensorferryError(f"{LIMIT_VARIABLE} must be a number of bytes, not {setting!r}")
-    if size > int(setting):
-        raise FormatError(
-            f"its shape {list(shape)} asks for {size:,} bytes, over the limit of {int(setting):,}. "
-            f"If that is intended, set the environment variable {LIMIT_VARIABLE} to a larger number"
-        )

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from tensorferry import limits
 from tensorferry.errors import OutputError, TensorferryError, UnsupportedError
 from tensorferry.formats.dtypes import numpy_dtype
 from tensorferry.outputs import new_file
@@ -30,6 +31,11 @@ def export_weights(inventory: Inventory, output: Path, *, force: bool, advance: 
     """Write `inventory.weights`, none of which may have an obstacle. `advance` is called for each."""
     if not inventory.weights:
         raise TensorferryError(f"{inventory.source} holds no weights that can be exported. List it without -o.")
+    if inventory.checkpoint is None and inventory.keras_file is None:  # A constant can repeat one stored value.
+        size = sum(weight.size * numpy_dtype(weight.dtype).itemsize for weight in inventory.weights)
+        limits.TENSOR_BYTES.check(
+            size - inventory.source.stat().st_size, f"{inventory.source}: beyond what it stores, its constants ask for"
+        )
     names = {weight.name: weight.variable for weight in inventory.weights if weight.variable}
     metadata = {"tensorferry_weights_version": str(EXPORT_VERSION), "variable_names": json.dumps(names)}
     with new_file(output, force=force) as staged:

@@ -1,5 +1,6 @@
 """One record of an `execution` file (an eager op or a function call) or of a traces file (a tensor in a graph)."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,8 @@ class Event:
 
     def __init__(self, message: Any) -> None:
         self.wall_time: float = message.wall_time
+        if not math.isfinite(self.wall_time):
+            raise FormatError(f"its time is {self.wall_time}")
         self.in_graph: bool = message.HasField("graph_execution_trace")
         self.op_name = self.op_type = ""
         self.input_ids: list[int] = []

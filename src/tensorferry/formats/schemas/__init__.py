@@ -8,6 +8,9 @@ from importlib import resources
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from tensorferry.errors import FormatError
 
 _PACKAGES = {"SavedMetadata": "keras"}
 
@@ -17,6 +20,14 @@ def message_class(name: str) -> Any:
     """The class of a message, such as "GraphDef" or "OpDef.AttrDef"."""
     package = _PACKAGES.get(name, "tensorflow")
     return message_factory.GetMessageClass(schema_pool().FindMessageTypeByName(f"{package}.{name}"))
+
+
+def parse_entry(name: str, data: bytes) -> Any:
+    """A message that is stored as bytes inside another. Its error is a clause, like those of `decode_tensor`."""
+    try:
+        return message_class(name).FromString(data)
+    except DecodeError as error:
+        raise FormatError(f"an entry does not parse as a {name}") from error
 
 
 @cache

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tensorferry.errors import FormatError
-from tensorferry.formats.file_kinds import read_bytes
+from tensorferry.formats import file_kinds
 from tensorferry.formats.model_files import ModelFile
-from tensorferry.formats.schemas import message_class
+from tensorferry.formats.schemas import parse_entry
 from tensorferry.frontends.tensorflow.flat_graph import TensorName
 from tensorferry.graph.ir import DType
 from tensorferry.runtime.text_numbers import parse_number
@@ -22,7 +22,7 @@ class Assets:
         self._folder = model.path.parent
         collections = meta_graph.collection_def
         packed = collections["saved_model_assets"].any_list.value if "saved_model_assets" in collections else ()
-        entries = meta_graph.asset_file_def or [message_class("AssetFileDef").FromString(p.value) for p in packed]
+        entries = meta_graph.asset_file_def or [parse_entry("AssetFileDef", p.value) for p in packed]
         self._names = {TensorName.parse(entry.tensor_info.name): entry.filename for entry in entries}
 
     def listed(self, tensor: TensorName) -> Path | None:
@@ -36,12 +36,17 @@ class Assets:
         return self._checked(asset if (self._folder / "assets").is_dir() else self._folder / name)
 
     def _checked(self, file: Path) -> Path:
-        if "\0" in str(file) or not file.resolve().is_relative_to(self._folder.resolve()):
+        try:
+            is_inside = "\0" not in str(file) and file.resolve().is_relative_to(self._folder.resolve())
+            exists = is_inside and file.is_file()
+        except (OSError, RuntimeError) as error:  # a name that is too long, or a loop of links
+            raise FormatError(f"vocabulary file {str(file)!r} cannot be opened: {error}.") from error
+        if not is_inside:
             raise FormatError(
                 f"vocabulary file {str(file)!r} leads out of the model's folder, so it is not read. "
                 "If it is a link that you trust, put a copy of the file in its place."
             )
-        if not file.is_file():
+        if not exists:
             raise FormatError(f"a table needs the vocabulary file {str(file)!r}, which is missing. Put it there.")
         return file
 
@@ -58,7 +63,9 @@ def read_vocabulary(
     offset: int,
 ) -> tuple[list[Any], list[Any]]:
     """Keys and values as TensorFlow reads them: it drops every carriage return, and keeps a byte-order mark."""
-    lines = read_bytes(file).replace(b"\r", b"").split(b"\n")
+    text = file_kinds.read_bytes(file)
+    _refuse_other_kinds(file, text)
+    lines = text.replace(b"\r", b"").split(b"\n")
     if not lines[-1]:
         lines.pop()
     if len(lines) < max(vocab_size, 1):
@@ -86,3 +93,14 @@ def read_vocabulary(
         except ValueError as error:
             raise FormatError(f"{file}, line {number + 1}: {error}. TensorFlow refuses this file too.") from error
     return keys, values
+
+
+def _refuse_other_kinds(file: Path, text: bytes) -> None:
+    """Any bytes make a vocabulary, and the wrong ones would leave every word unknown without an error."""
+    kind = file_kinds.identify(file)
+    # The first word of a real vocabulary can be a tag.
+    is_page = kind is file_kinds.WEB_PAGE and text.rstrip().lower().endswith((b"</html>", b"</error>"))
+    if is_page or kind in (file_kinds.LFS_POINTER, file_kinds.ZEROS, file_kinds.UTF16):
+        file_kinds.refuse_known_kind(file)
+    if b"\n" not in text and b"\r" in text.rstrip():
+        raise FormatError(f"{file} ends its lines with CR alone, which makes them one line. Save it with LF or CRLF.")

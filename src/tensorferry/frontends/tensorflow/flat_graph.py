@@ -10,17 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.formats.op_defs import op_def
 from tensorferry.formats.schemas import message_class
 
-MOST_NODES = 5_000_000
 # The ops that have functions as bodies, and the kind of block that each is.
 BLOCK_OPS = {prefix + kind: kind for kind in ("If", "Case", "While") for prefix in ("", "Stateless")}
 _FUNCTION_ATTRIBUTES = {"If": ("then_branch", "else_branch"), "Case": ("branches",), "While": ("cond", "body")}
 _INT32 = 3  # in TensorFlow's enum of dtypes
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CALL_SEGMENT = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
+_PORT = re.compile("[0-9]{1,10}")
 
 
 class TensorName(NamedTuple):
@@ -30,7 +31,7 @@ class TensorName(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> TensorName:
         node, colon, port = text.rpartition(":")
-        return cls(node, int(port)) if colon and port.isascii() and port.isdigit() else cls(text)
+        return cls(node, int(port)) if colon and _PORT.fullmatch(port) else cls(text)
 
     def __str__(self) -> str:
         return f"{self.node}:{self.port}"
@@ -47,6 +48,12 @@ class FlatNode:
     callers: tuple[str, ...] = ()  # the functions that it stands in, outermost first
     is_call: bool = False
     bodies: tuple[Body, ...] = ()  # of a scheduled If or Case, its arms; of a While, its condition and its step
+
+    def input(self, position: int) -> TensorName:
+        """For nodes that are only looked at, and so never checked against their op's definition."""
+        if position >= len(self.inputs):
+            raise FormatError(f"node {self.name!r} ({self.op}) lacks input {position}. The graph is damaged.")
+        return self.inputs[position]
 
     @property
     def segments(self) -> tuple[str, ...]:
@@ -77,6 +84,15 @@ def walk(nodes: Iterable[FlatNode]) -> Iterator[FlatNode]:
         yield node
 
 
+def functions_named(proto: Any) -> Iterator[str]:
+    """The functions that a NodeDef may call. Its op is among them, as that can be a function's name."""
+    yield proto.op
+    for attribute in proto.attr.values():
+        kind = attribute.WhichOneof("value")
+        for function in [attribute.func] if kind == "func" else attribute.list.func if kind == "list" else ():
+            yield function.name
+
+
 class FlatGraph:
     def __init__(self, meta_graph: Any) -> None:
         graph_def = meta_graph.graph_def
@@ -85,6 +101,8 @@ class FlatGraph:
         self._own_op_defs = {op.name: op for op in meta_graph.meta_info_def.stripped_op_list.op}
         self._nodes: dict[str, FlatNode] = {}
         self._bodies: dict[str, list[Function]] = {}
+        self._inlined_sizes: dict[str, int] = {}
+        limits.NODES.check(len(graph_def.node), "the graph has")
         for proto in graph_def.node:
             inputs = [TensorName.parse(name) for name in proto.input if not name.startswith("^")]
             controls = [name[1:] for name in proto.input if name.startswith("^")]
@@ -107,8 +125,10 @@ class FlatGraph:
         if not name:
             return None
         attribute = self.attribute(node, name)
-        if attribute is None or not 0 <= attribute.i <= MOST_NODES:
+        if attribute is None or attribute.i < 0:
             raise FormatError(f"node {node.name!r} ({node.op}) lacks a valid attribute {name!r}. The graph is damaged.")
+        if attribute.i > len(node.inputs):
+            limits.NODE_OUTPUTS.check(attribute.i, f"attribute {name!r} of node {node.name!r} ({node.op}) asks for")
         return int(attribute.i) if argument.number_attr else len(attribute.list.type)
 
     def __contains__(self, name: str) -> bool:
@@ -118,7 +138,7 @@ class FlatGraph:
         node = self._nodes.get(name)
         if node is None:
             raise FormatError(f"the graph refers to node {name!r}, which it does not hold. It is damaged or cut short.")
-        if node.op in _CALLS or node.op in self.functions:
+        if not node.is_call and (node.op in _CALLS or node.op in self.functions):
             self._inline(node)
         return node
 
@@ -203,11 +223,15 @@ class FlatGraph:
                 f"{place} with {len(arguments)} inputs, but it takes {len(function.signature.input_arg)}."
             )
         bound = dict(zip((argument.name for argument in function.signature.input_arg), arguments, strict=True))
-        nodes = {}
+        nodes, callers = {}, (*caller.callers, function_name)
+        limits.NESTING.check(len(callers), f"function {function_name!r} is nested in other functions to")
+        limits.NODES.check(len(self._nodes) + self._inlined_size(function_name), f"{place}, which brings the graph to")
         for proto in function.node_def:
+            if proto.name in nodes:
+                raise FormatError(f"{place}, in which two nodes are named {proto.name!r}. The graph is damaged.")
             name = self.unused_name(f"{caller.name if prefix is None else prefix}/{proto.name}".lstrip("/"))
             attrs = _bind_attributes(proto.attr, caller) if function.signature.attr else proto.attr
-            nodes[proto.name] = FlatNode(name, proto.op, [], [], attrs, proto, (*caller.callers, function_name))
+            nodes[proto.name] = FlatNode(name, proto.op, [], [], attrs, proto, callers)
             self._add(nodes[proto.name])
         try:
             for node in nodes.values():
@@ -224,6 +248,20 @@ class FlatGraph:
             raise FormatError(f"{place}, which refers to a tensor that it does not hold: {error}.") from error
         # Functions from before control outputs existed run all their stateful nodes.
         return results, effects or [node.name for node in nodes.values() if self.is_stateful(node)]
+
+    def _inlined_size(self, function_name: str) -> int:
+        """Counted before any is made: 40 functions that each call the next twice stand for a trillion nodes."""
+        sizes, stack = self._inlined_sizes, [(function_name, False)]
+        while stack:
+            name, has_callee_sizes = stack.pop()
+            if name in sizes and not has_callee_sizes:
+                continue
+            nodes = self.functions[name].node_def
+            callees = [callee for proto in nodes for callee in functions_named(proto) if callee in self.functions]
+            sizes[name] = len(nodes) + sum(sizes[callee] for callee in callees if has_callee_sizes)
+            if callees and not has_callee_sizes:
+                stack += [(name, True), *((callee, False) for callee in callees)]
+        return sizes[function_name]
 
     def is_stateful(self, node: FlatNode) -> bool:
         definition = self.op_def(node.op)
@@ -262,8 +300,8 @@ class FlatGraph:
     def _add(self, node: FlatNode) -> None:
         if node.name in self._nodes:
             raise FormatError(f"two nodes are named {node.name!r}. The graph is damaged.")
-        if len(self._nodes) >= MOST_NODES:
-            raise UnsupportedError(f"with its functions inlined, the graph has over {MOST_NODES:,} nodes.")
+        if not node.op.isprintable():  # Messages show an op without quotes.
+            node.op = repr(node.op)
         self._nodes[node.name] = node
 
 

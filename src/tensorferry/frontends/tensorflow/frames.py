@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorferry import limits
 from tensorferry.errors import UnsupportedError
 from tensorferry.frontends.tensorflow.flat_graph import Body, FlatGraph, FlatNode, TensorName
-from tensorferry.frontends.tensorflow.ordering import allow_nesting, in_order
+from tensorferry.frontends.tensorflow.ordering import in_order
 
 SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 MERGES = ("Merge", "RefMerge")
@@ -49,7 +50,7 @@ class _Block:
     variables: list[FlatNode] = field(default_factory=list)
 
     def open(self, parent: _Scope) -> _Scope:
-        allow_nesting(parent.depth)
+        limits.NESTING.check(parent.depth + 1, "its conditions and loops nest to")
         self.scopes.append(_Scope(parent, self))
         return self.scopes[-1]
 

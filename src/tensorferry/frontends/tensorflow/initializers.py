@@ -7,17 +7,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorferry.errors import UnsupportedError
+from tensorferry.frontends.tensorflow.conversion_time import run_now
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, walk
 from tensorferry.frontends.tensorflow.ops import rule_for
 from tensorferry.frontends.tensorflow.schedule import DataFlow, schedule
 from tensorferry.frontends.tensorflow.state import writers_by_variable
 from tensorferry.frontends.tensorflow.variables import Variables, variable_name
 from tensorferry.graph.builder import Builder
-from tensorferry.graph.inference import evaluate
-from tensorferry.graph.ir import Graph, Value
+from tensorferry.graph.ir import Graph, Origin
 from tensorferry.graph.rewrite import prune
 from tensorferry.graph.targets import traits
-from tensorferry.runtime.state import assign, snapshot
 
 if TYPE_CHECKING:
     from tensorferry.frontends.tensorflow.lowering import Lowering
@@ -43,16 +42,15 @@ class Initializers:
         lowering.lower(Builder(graph), nodes, {}, [])
         graph.outputs = [lowering.variable_values[name]]
         prune(graph)
-        known: dict[Value, Any] = {value: snapshot(value.weight.read()) for value in graph.weights() if value.weight}
+
+        def refusal(origin: Origin, cause: str = "fails") -> UnsupportedError:
+            return UnsupportedError(f"{problem} {cause} at node {origin.node!r} ({origin.op}). {advice}")
+
         for step in graph.nodes:
-            origin = f"node {step.origins[-1].node!r} ({step.origins[-1].op})"
-            if step.bodies or (traits(step.target).varies and "Random" in origin) or "TruncatedNormal" in origin:
-                raise UnsupportedError(f"{problem} draws numbers or has control flow, at {origin}. {advice}")
-            result = evaluate(step.target, step.args, known.__getitem__, "cpu")
-            if result is None and (step.outputs or step.target is assign):
-                raise UnsupportedError(f"{problem} fails at {origin}. {advice}")
-            known.update(zip(step.outputs, result if step.unpack else [result], strict=False))
-        return known[graph.outputs[0]]
+            origin = step.origins[-1]
+            if step.bodies or (traits(step.target).varies and "Random" in origin.op) or "TruncatedNormal" in origin.op:
+                raise refusal(origin, "draws numbers or has control flow,")
+        return run_now(graph, graph.outputs[0], refusal)
 
     @cached_property
     def _init_writers(self) -> dict[str, list[str]]:

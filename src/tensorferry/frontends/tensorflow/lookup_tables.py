@@ -1,5 +1,6 @@
 """What each lookup table holds once TensorFlow has run the model's restore and init ops."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +10,16 @@ import numpy as np
 import torch
 
 from tensorferry.errors import FormatError, UnsupportedError
+from tensorferry.formats.file_kinds import read_bytes
 from tensorferry.formats.model_files import ModelFile
 from tensorferry.frontends.tensorflow.assets import Assets, read_vocabulary
 from tensorferry.frontends.tensorflow.attributes import decode_attribute, to_constant
+from tensorferry.frontends.tensorflow.conversion_time import run_now
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.ops import rule_for
 from tensorferry.frontends.tensorflow.schedule import schedule
 from tensorferry.frontends.tensorflow.variables import VARIABLE_OPS, assigned_variable, init_nodes, variable_name
 from tensorferry.graph.builder import Builder
-from tensorferry.graph.inference import evaluate
 from tensorferry.graph.ir import STRING, DType, Graph, Layer, Value, Weight
 from tensorferry.rules.op import Op, dtype_text
 from tensorferry.runtime import tables
@@ -52,6 +54,7 @@ class Tables:
         self._nodes, self._fed, self._lowering_of = nodes, {tensor.node for tensor in fed}, lowering_of
         self._handles: dict[tuple[Any, ...], Value] = {}
         self._tables: dict[Value, Table] = {}
+        self.notes: list[str] = []
 
     def handle(self, op: Op) -> Value:
         """A value that stands for the table which the op makes. It appears in no call."""
@@ -142,7 +145,7 @@ class Tables:
 
     def _read_file(self, step: FlatNode, key_dtype: DType, value_dtype: DType) -> list[Any]:
         assets = Assets(self._model, self._meta_graph)
-        tensor = self._graph.origin_of(step.inputs[1], ("Identity", "ReadVariableOp"))
+        tensor = self._graph.origin_of(step.input(1), ("Identity", "ReadVariableOp"))
         if (source := self._graph[tensor.node]).op in VARIABLE_OPS:
             # TensorFlow 2 keeps an asset's path in a variable that the init op sets.
             for node in self._loading:
@@ -156,6 +159,11 @@ class Tables:
             raise FormatError(f"node {step.name!r} ({step.op}) lacks an attribute. The graph is damaged.")
         settings = {name: decode_attribute(attribute) for name, attribute in attributes.items()}
         columns = read_vocabulary(file, key_dtype, value_dtype, **settings)
+        if read_bytes(file, len(BOM_UTF8)) == BOM_UTF8:
+            self.notes.append(
+                f"The vocabulary {file.name!r} starts with a byte-order mark, which TensorFlow takes as part of the "
+                "first entry, and so does this model. If an editor added it, save the file without it."
+            )
         dtypes = (key_dtype, value_dtype)
         return [from_items(items, dtype, torch.device("cpu")) for items, dtype in zip(columns, dtypes, strict=True)]
 
@@ -163,24 +171,14 @@ class Tables:
         """A tensor that depends on none of the model's inputs."""
         tensor = self._graph.origin_of(tensor)
         if (source := self._graph[tensor.node]).op == "RestoreV2":
-            return self._restored(self._compute(source.inputs[1], source).ravel()[tensor.port])
+            return self._restored(self._compute(source.input(1), source).ravel()[tensor.port])
         nodes = schedule(self._graph, [tensor], ())
         for node in nodes:
             if node.name in self._fed or "Table" in node.op or (node.op != "IdentityN" and rule_for(node.op) is None):
                 raise _not_computable(user, node.name, node.op)
         graph = Graph()
         (result,) = self._lowering_of(nodes).lower(Builder(graph), nodes, {}, [tensor])
-        known: dict[Value, Any] = {}
-
-        def concrete(value: Value) -> Any:
-            return known[value] if value.weight is None else value.weight.read()
-
-        for call in graph.nodes:
-            outcome: Any = None if call.bodies else evaluate(call.target, call.args, concrete, "cpu")
-            if outcome is None and call.outputs:
-                raise _not_computable(user, *call.origins[-1][:2])
-            known.update(zip(call.outputs, outcome if call.unpack else [outcome], strict=False))
-        return concrete(result)
+        return run_now(graph, result, lambda origin: _not_computable(user, origin.node, origin.op))
 
     def _restored(self, stored_key: bytes) -> Any:
         key, checkpoint = stored_key.decode(errors="surrogateescape"), self._model.checkpoint

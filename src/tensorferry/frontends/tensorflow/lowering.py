@@ -1,5 +1,6 @@
 """Apply the rules to scheduled nodes."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -8,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.attributes import decode_attribute
 from tensorferry.frontends.tensorflow.control_flow import ControlFlow, Values
+from tensorferry.frontends.tensorflow.conversion_time import check_constants
 from tensorferry.frontends.tensorflow.flat_graph import BLOCK_OPS, FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.frames import FRAME_OPS
 from tensorferry.frontends.tensorflow.initializers import Initializers
@@ -66,12 +69,14 @@ class Lowering:
         self.is_initializing = False
         self._initializers = Initializers(graph, variables, self.for_initializer)
         nodes = list(walk(nodes))
+        check_constants(nodes)
         self.dropouts: dict[str, Dropout] = training.place_dropouts(nodes)
         self.has_variables = any(node.op in VARIABLE_OPS for node in nodes)
         self._variables, self._training, self._choice = variables, training, choice
         self.variable_values: dict[str, Value] = {}
         self._model_name = _model_name(nodes)
         self._ports_used: dict[str, int] = {}
+        self._unsaved_bytes = 0
 
     def lower(
         self, build: Builder, nodes: list[FlatNode], values: Values, outputs: Sequence[TensorName]
@@ -126,6 +131,10 @@ class Lowering:
             if variable_name(node) not in self.state.writers:
                 raise
             shape = [max(dim.size, 0) for dim in node.attrs["shape"].shape.dim]
+            self._unsaved_bytes += math.prod(shape) * (dtype.itemsize if isinstance(dtype, torch.dtype) else 8)
+            limits.TENSOR_BYTES.check(
+                self._unsaved_bytes, f"with {variable_name(node)!r} of shape {shape}, the unsaved variables ask for"
+            )
             data = torch.zeros(shape, dtype=dtype) if isinstance(dtype, torch.dtype) else np.full(shape, b"", object)
             return self._variables.computed(node, data), error
 
@@ -169,6 +178,8 @@ class Lowering:
             if isinstance(dtype, torch.dtype) and isinstance(value.dtype, torch.dtype) and value.dtype != dtype:
                 raise op.refuse(f"its rule gives {dtype_text(value.dtype)}, but the op gives {dtype_text(dtype)}")
             assume(value, dtype, None if dtype in (LIST, "resource") else node_types.recorded_shape(node, port))
+            if value.exact:
+                limits.check_shape(f"the result of node {node.name!r} ({node.op})", value.shape)
         return results
 
     def _view(self, build: Builder, node: FlatNode, inputs: list[Value]) -> Op:
@@ -184,7 +195,9 @@ class Lowering:
         attributes = {name: decode_attribute(value, exact_floats=exact) for name, value in (defaults | given).items()}
         op = Op(node.op, node.name, build, inputs, {}, attributes, [], set(attributes), self)
         if definition is None:
-            op.output_dtypes = [None] * self._ports_used.get(node.name, 1)
+            count = self._ports_used.get(node.name, 1)
+            limits.NODE_OUTPUTS.check(count, f"node {node.name!r} ({node.op}) is asked for")
+            op.output_dtypes = [None] * count
             op.ignore(*(name for name, value in attributes.items() if _describes(name, value, inputs)))
             return op
         op.input_names = node_types.input_positions(self.graph, node, definition)

@@ -1,17 +1,8 @@
 """Put nodes after those that they depend on, without recursion."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from tensorferry.errors import FormatError
-
-_FRAMES_PER_BLOCK = 10
-_OTHER_FRAMES = 400
-
-
-def allow_nesting(depth: int) -> None:
-    """Every stage recurses into blocks, and a `tf.case` nests as deep as it has arms."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _OTHER_FRAMES + _FRAMES_PER_BLOCK * depth))
 
 
 def in_order(roots: Iterable[str], dependencies: Callable[[str], Iterable[str]]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tensorferry import limits
 from tensorferry.errors import TensorferryError, UnsupportedError
 from tensorferry.formats.model_files import ModelFile
 from tensorferry.frontends.tensorflow import node_types
@@ -14,7 +15,7 @@ from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, Ten
 from tensorferry.frontends.tensorflow.interface import choose_interface, output_shape
 from tensorferry.frontends.tensorflow.lookup_tables import Tables
 from tensorferry.frontends.tensorflow.lowering import Lowering, unsupported_ops
-from tensorferry.frontends.tensorflow.refusals import REASONS
+from tensorferry.frontends.tensorflow.refusals import reason_to_refuse
 from tensorferry.frontends.tensorflow.schedule import PLACEHOLDERS, schedule
 from tensorferry.frontends.tensorflow.training import Training
 from tensorferry.frontends.tensorflow.variables import Variables
@@ -64,13 +65,13 @@ def read_program(
             _refuse_boundary_dtype("output", name, node_types.tensor_dtype(flat, tensor))
             shape = value.sizes if value.exact else output_shape(flat, meta_graph, tensor)
             output_ports.append(Port(name, str(tensor), value.dtype, shape))
+        notes = [*training.notes(list(walk(nodes))), *lowering.tables.notes]
     source: dict[str, Any] = {
         "kind": model.kind,
         "file": model.path.name,
         "signature": interface.signature,
         "tags": sorted(meta_graph.meta_info_def.tags),
     }
-    notes = training.notes(list(walk(nodes)))
     if not training.is_recorded and lowering.has_variables and meta_graph.object_graph_def.nodes:
         notes.append("The file does not record where training drops out, so train() adds no dropout.")
     return Program(graph, [port for _, port in fed], output_ports, source, notes)
@@ -81,7 +82,7 @@ def _refuse_gaps(nodes: list[FlatNode]) -> None:
         lines = [
             f"  {op}: node {names[0]!r}"
             + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-            + (f" ({REASONS[op]})" if op in REASONS else "")
+            + (f" ({reason})" if (reason := reason_to_refuse(op)) else "")
             for op, names in missing.items()
         ]
         raise UnsupportedError(
@@ -100,6 +101,7 @@ def _fed_value(flat: FlatGraph, name: str, tensor: TensorName) -> tuple[Value, P
         raise UnsupportedError(f"the dtype of input {name!r} is not recorded. Cut the graph one node later.")
     _refuse_boundary_dtype("input", name, dtype)
     required, likely = node_types.fed_shapes(flat, tensor)
+    limits.check_shape(f"input {name!r}", required)
     value = Value(dtype, likely, exact=required is not None and None not in required, sources=[Source(str(tensor))])
     return value, Port(name, str(tensor), dtype, required)
 

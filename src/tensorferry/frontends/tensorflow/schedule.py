@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensorferry.formats.tensor_proto import decode_const
 from tensorferry.frontends.tensorflow import frames
 from tensorferry.frontends.tensorflow.flat_graph import BLOCK_OPS, Body, FlatGraph, FlatNode, TensorName, walk
-from tensorferry.frontends.tensorflow.ordering import allow_nesting, in_order
+from tensorferry.frontends.tensorflow.ordering import in_order
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 # Stateful in TensorFlow's registry, but nothing is lost if nobody uses their results.
@@ -64,7 +64,6 @@ def _unfold(
     nodes = [graph[name] for name in in_order(roots, dependencies)]
     for position, node in enumerate(nodes):
         if node.op in BLOCK_OPS:
-            allow_nesting(len(node.callers))
             bodies = []
             for arguments, results, inner_effects in graph.functions_of(node):
                 inner = _unfold(graph, results, set(arguments.values()), inner_effects)

@@ -71,7 +71,7 @@ class Training:
                 continue
             names = {node.name for node in members}
             for node in members:
-                if node.op == "Identity" and self._graph.origin_of(node.inputs[0], ()).node not in names:
+                if node.op == "Identity" and self._graph.origin_of(node.input(0), ()).node not in names:
                     placed[node.name] = self._dropouts[scope]
                     self._placed.add(scope)
         return placed
@@ -89,7 +89,7 @@ class Training:
         if node.op != "IdentityN" or "_gradient_op_type" not in node.attrs or not node.inputs:
             return False
         # TensorFlow's own swish has one, only to save memory.
-        result = self._graph[self._graph.origin_of(node.inputs[0], ()).node]
+        result = self._graph[self._graph.origin_of(node.input(0), ()).node]
         return not (result.op == "Mul" and any(self._graph[tensor.node].op == "Sigmoid" for tensor in result.inputs))
 
     def _dropout_scope(self, scope: Scope) -> Scope | None:
@@ -144,15 +144,15 @@ class Training:
 
     def _draw_behind(self, comparison: FlatNode, draws: dict[str, FlatNode]) -> FlatNode | None:
         """Early versions scale the uniform numbers before comparing them."""
-        node = self._graph[comparison.inputs[0].node]
+        node = self._graph[comparison.input(0).node]
         for _ in range(2):
             if node.op in ("Add", "AddV2", "Mul"):
-                node = self._graph[node.inputs[0].node]
+                node = self._graph[node.input(0).node]
         return draws.get(node.name) if "Uniform" in node.op else None
 
     def _dropout_of(self, comparison: FlatNode, draw: FlatNode) -> Dropout | None:
-        rate = self._number(comparison.inputs[1])
-        shape = self._graph[self._graph.origin_of(draw.inputs[0]).node]
+        rate = self._number(comparison.input(1))
+        shape = self._graph[self._graph.origin_of(draw.input(0)).node]
         if shape.op == "Pack":
             sizes = [self._number(tensor) for tensor in shape.inputs]
         elif shape.op in ("Const", "Shape"):
@@ -171,7 +171,7 @@ class Training:
                 self._momenta[variable_name(target)] = momentum
 
     def _momentum_of(self, assignment: FlatNode) -> float | None:
-        value = self._graph[self._graph.origin_of(assignment.inputs[1]).node]
+        value = self._graph[self._graph.origin_of(assignment.input(1)).node]
         if value.op.startswith("FusedBatchNorm"):
             factor = self._graph.attribute(value, "exponential_avg_factor")
             return None if factor is None else _tidy(factor.f)

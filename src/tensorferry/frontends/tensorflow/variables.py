@@ -11,7 +11,7 @@ from typing import Any
 from tensorferry.errors import FormatError
 from tensorferry.formats.dtypes import dtype_name
 from tensorferry.formats.model_files import ModelFile
-from tensorferry.formats.schemas import message_class
+from tensorferry.formats.schemas import parse_entry
 from tensorferry.formats.tensor_proto import decode_const
 from tensorferry.frontends.tensorflow.attributes import to_constant
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName
@@ -127,7 +127,7 @@ class Variables:
     def _local_initializers(self) -> dict[str, str]:
         collections = self._meta_graph.collection_def
         items = collections["local_variables"].bytes_list.value if "local_variables" in collections else ()
-        described = [message_class("VariableDef").FromString(item) for item in items]
+        described = [parse_entry("VariableDef", item) for item in items]
         return {TensorName.parse(v.variable_name).node: TensorName.parse(v.initializer_name).node for v in described}
 
     @cached_property
@@ -184,7 +184,7 @@ class Variables:
         if "trainable_variables" not in collections:
             return set() if "variables" in collections else None
         collection = collections["trainable_variables"]
-        described = [message_class("VariableDef").FromString(item) for item in collection.bytes_list.value]
+        described = [parse_entry("VariableDef", item) for item in collection.bytes_list.value]
         names = [*collection.node_list.value, *(variable.variable_name for variable in described)]
         return {TensorName.parse(name).node for name in names}
 
