@@ -29,8 +29,9 @@ ONNX_HEAD = """\
 
 <!-- Written by scripts/build_ops_doc.py from the registry. Do not edit. -->
 
-{rules} op types have a rule, and {functions} more run through the function by which the standard defines them. The numbers
-are the schema revisions that have a rule: the opsets in which the op changed. [ONNX models](onnx.md) has the limits.
+{rules} op types have a rule, and {functions} more run through the function by which the standard defines them.
+The numbers are the schema revisions that have a rule, which are the opsets in which the op changed.
+[ONNX models](onnx.md) has the limits.
 """
 
 
@@ -64,7 +65,7 @@ def registry_keys(entry: str) -> list[str]:
 def shown(op: str, entries: list[str]) -> str:
     keys = [key.partition(":") for entry in entries for key in registry_keys(entry)]
     revisions = sorted(int(revision) for name, _, revision in keys if name == op and revision)
-    return f"`{op}`" + (f" ({', '.join(map(str, revisions))})" if revisions else "")
+    return f"`{op}`" + (f" ({','.join(map(str, revisions))})" if revisions else "")
 
 
 def section(title: str, summary: str, op_types: list[str]) -> str:

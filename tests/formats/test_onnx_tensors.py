@@ -44,7 +44,7 @@ def test_a_model_and_its_data_may_be_links_into_one_store(model, tmp_path):
 
 @pytest.mark.parametrize("location", ["../outside.bin", "inner/../../outside.bin", "link.bin", "up/outside.bin", None])
 def test_data_may_not_leave_the_folder(model, tmp_path, location):
-    with pytest.raises(TensorferryError, match="tensor 'w' .* leads out of the model's folder"):
+    with pytest.raises(TensorferryError, match=r"tensor 'w' .* leads out of the model's folder"):
         read_tensor(external(location=location or tmp_path / "outside.bin"), model)
 
 
@@ -78,5 +78,5 @@ def test_sparse_tensors(model):
     assert sparse([1, 2], [2, 2]).tolist() == sparse([[0, 1], [1, 0]], [2, 2]).tolist() == [[0, 5], [7, 0]]
     with pytest.raises(TensorferryError, match="damaged"):
         sparse([1, -1], [2, 2])
-    with pytest.raises(TensorferryError, match="too large to make dense"):
+    with pytest.raises(TensorferryError, match="TENSORFERRY_MAX_TENSOR_BYTES"):
         sparse([1, 2], [10**7, 10**7])

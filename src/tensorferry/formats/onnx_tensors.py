@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.formats.file_kinds import FETCH_AGAIN, unreadable
 
 # The types of which a file packs several into a byte.
 NARROW_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
-# A sparse tensor's shape is not backed by data, so a small file could claim any amount of memory.
-_MOST_DENSE_BYTES = 1 << 32
 
 
 def element_name(code: int) -> str:
@@ -97,10 +96,8 @@ def _data_file(tensor: str, location: str, model: Path) -> Path:
 def _densified(tensor: SparseTensorProto, model: Path) -> np.ndarray:
     values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
     count = math.prod(tensor.dims)
-    if count * values.itemsize > _MOST_DENSE_BYTES:
-        raise UnsupportedError(
-            f"sparse tensor {tensor.values.name!r} has shape {list(tensor.dims)}, which is too large to make dense."
-        )
+    claim = f"sparse tensor {tensor.values.name!r} of shape {list(tensor.dims)} asks for"
+    limits.TENSOR_BYTES.check(count * values.itemsize, claim)
     positions: Any = np.ravel_multi_index(tuple(indices.T), tensor.dims) if indices.ndim == 2 else indices
     if positions.shape != values.shape or (positions < 0).any():
         raise ValueError("its indices do not fit its values")

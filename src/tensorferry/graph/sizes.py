@@ -191,7 +191,7 @@ def _calculate(build: Builder, node: Node) -> Any:
         return None
 
 
-def _selected(condition: np.ndarray, chosen: Any, other: Any) -> np.ndarray | None:
+def _selected(condition: np.ndarray, chosen: Any, other: Any) -> Any:
     try:
         return np.where(condition.astype(bool), chosen, other)
     except ValueError:  # the shapes do not broadcast

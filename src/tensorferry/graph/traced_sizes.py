@@ -33,7 +33,7 @@ def traced_size(value: Value, dim: int, checked: Mapping[Value, Shape]) -> int |
             may_broadcast |= len(operands) > 1
             source = (next((x for x in operands if x.exact), operands[0]), dim) if operands else None
         else:
-            source = value.node and _source(value.node, dim, value.rank or 0)
+            source = _source(value.node, dim, value.rank or 0) if value.node else None
         if source is None or (source[0].rank or 0) < -source[1]:
             return None
         value, dim = source

@@ -22,5 +22,6 @@ class TrainableChoice:
         if self._unused:
             patterns = ", ".join(map(repr, sorted(self._unused)))
             raise TensorferryError(
-                f"no float weight of the model matches {patterns}. `tensorferry weights` lists them."
+                f"no float weight of the model matches {patterns}. `tensorferry weights` lists them, "
+                "or `tensorferry inspect` for an ONNX model."
             )

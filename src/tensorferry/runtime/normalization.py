@@ -68,4 +68,5 @@ def unit_norm(x: Tensor, p: int, dim: int) -> Tensor:
 
 
 def normalize_instances(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return torch.group_norm(x, x.shape[1], weight, bias, eps)
+    # torch's backward pass crashes on channels-last input that needs no gradient.
+    return torch.group_norm(x.contiguous(), x.shape[1], weight, bias, eps)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ def from_end(indices: Tensor, size: int) -> Tensor:
 
 def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     (axis,) = axis_list(x, axis)
-    return x[(*[slice(None)] * axis, indices)]
+    key: list[Any] = [slice(None)] * axis
+    return x[(*key, indices)]
 
 
 def split_into(x: Tensor, count: int, dim: int) -> tuple[Tensor, ...]:
@@ -70,7 +72,7 @@ def reverse_axes(x: Tensor) -> Tensor:
 
 def broadcast_with(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Unlike in `expand`, a 1 in the shape gives way to the tensor's size."""
-    return x.expand(torch.broadcast_shapes(x.shape, tuple(shape)))
+    return x.expand(torch.broadcast_shapes(x.shape, tuple(shape)))  # type: ignore[no-untyped-call]
 
 
 def range_of(start: float, limit: float, delta: float, dtype: torch.dtype, device: torch.device) -> Tensor:

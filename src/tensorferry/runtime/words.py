@@ -1,5 +1,6 @@
 """Splitting, cleaning, counting and looking up words."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,6 +81,10 @@ def ranked_strings(ranks: Tensor, x: np.ndarray) -> np.ndarray:
 
 def key_positions(x: Any, keys: Any, device: torch.device) -> Tensor:
     """Where each string or number last stands among the keys, or their count if it does not. NaN finds NaN."""
-    known = {key if key == key else None: position for position, key in enumerate(keys.tolist())}
-    found = [known.get(item if item == item else None, len(keys)) for item in x.reshape(-1).tolist()]
+
+    def as_key(item: Any) -> Any:
+        return None if isinstance(item, float) and math.isnan(item) else item
+
+    known = {as_key(key): position for position, key in enumerate(keys.tolist())}
+    found = [known.get(as_key(item), len(keys)) for item in x.reshape(-1).tolist()]
     return torch.tensor(found, dtype=torch.int64, device=device).reshape(x.shape)

@@ -74,3 +74,10 @@ def test_equal_weights_that_the_exporter_merged_keep_their_names():
     model = exported(nn.Sequential(nn.LayerNorm(3), nn.Tanh(), nn.LayerNorm(3)), torch.zeros(2, 3))
     assert list(load(model).state_dict()) == ["layer_0.weight", "layer_0.bias", "layer_2.weight", "layer_2.bias"]
     assert [name for name, _ in load(model, frozen="0.*").named_parameters()] == ["layer_2.weight", "layer_2.bias"]
+
+
+def test_a_group_norm_trains_on_channels_last_input():
+    module = load(exported(randomized(nn.GroupNorm(2, 4)), torch.zeros(2, 4, 3, 3)))
+    (y,) = module(torch.randn(2, 3, 3, 4).permute(0, 3, 1, 2)).values()
+    y.square().sum().backward()
+    assert [weight.grad.shape for weight in module.parameters()] == [(4,), (4,)]

@@ -37,7 +37,7 @@ def test_cuts():
     assert load(parse(CHAIN), inputs=["b", "x"])([5, 5], [[-3, 1]])["y"].tolist() == [[-2, -6]]
     with pytest.raises(TensorferryError, match="the outputs also need 'x'"):
         load(parse(CHAIN), inputs="b")
-    with pytest.raises(TensorferryError, match="output 'unsed' is no tensor of the graph. Did you mean 'unused'"):
+    with pytest.raises(TensorferryError, match=r"output 'unsed' is no tensor of the graph\. Did you mean 'unused'"):
         load(parse(CHAIN), outputs="unsed")
 
 
@@ -96,12 +96,10 @@ def test_a_revision_without_a_rule_is_refused(monkeypatch):
 
 def test_every_revision_from_opset_7_to_29_is_defined():
     schemas = [s for s in defs.get_all_schemas_with_history() if not s.domain and s.since_version <= 29]
-    reachable = [
-        s for s in schemas if defs.get_schema(s.name, max(s.since_version, 7)).since_version == s.since_version
-    ]
+    reachable = [defs.get_schema(s.name, max(s.since_version, 7)) for s in schemas]
     rules = set(ops.built_in_rules())
     lacking = {f"{s.name}:{s.since_version}" for s in reachable if not s.all_function_opset_versions} - rules
-    assert lacking <= {"Scatter:11", "Upsample:10"}  # the revisions that withdraw these two
+    assert not lacking
 
 
 def doubling_functions(depth):
@@ -122,10 +120,14 @@ def doubling_functions(depth):
         ("y = Softmax<axis = 4>(x)", {}, "axis 4 is out of range"),
         ("y = Add(x, x)", {"opset": 6}, "opset 6 is older than 7"),
         ("y = Add(x, x)", {"opset": 999}, "opset 999 is newer than the installed onnx"),
-        ("s = Constant<value_ints = [1000000, 1000000]>()  y = ConstantOfShape(s)", {}, "takes terabytes"),
-        ("s = Constant<value_ints = [4000000000000, 4000000000000, 2]>()  y = Expand(x, s)", {}, "takes terabytes"),
+        ("s = Constant<value_ints = [1000000, 1000000]>()  y = ConstantOfShape(s)", {}, "values, over the limit"),
+        (
+            "s = Constant<value_ints = [4000000000000, 4000000000000, 2]>()  y = Expand(x, s)",
+            {},
+            "values, over the limit",
+        ),
         ("y = local.F(x)", {"functions": f"{HEADER} F (x) => (y) {{ y = local.F(x) }}"}, "calls itself"),
-        ("y = local.F0(x)", {"functions": doubling_functions(40)}, "expand to over 1,000,000 nodes"),
+        ("y = local.F0(x)", {"functions": doubling_functions(40)}, "nodes, over the limit"),
         ("y = local.F0<k = 1>(x)", {"functions": doubling_functions(1)}, "attribute 'k', which its definition lacks"),
     ],
 )
@@ -141,6 +143,12 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
         (tmp_path / "model.onnx").write_bytes(data[:size])
         with pytest.raises(TensorferryError, match=r"model\.onnx"):
             tensorferry.load(tmp_path / "model.onnx")
+
+
+def test_a_name_that_is_not_utf8_is_refused(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(parse(CHAIN).SerializeToString().replace(b"unused", b"unuse\xff"))
+    with pytest.raises(TensorferryError, match="is not UTF-8"):
+        tensorferry.load(tmp_path / "model.onnx")
 
 
 def test_inspect(tmp_path, command):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.frontends.onnx.ops import built_in_rules
 from tensorferry.frontends.onnx.structure import Body, OnnxNode, domain_of, qualified, walk
@@ -14,9 +15,6 @@ from tensorferry.rules.registry import USER_RULES, Rule
 
 Opsets = dict[str, int]
 OLDEST_OPSET = 7
-# Calls are inlined, so a small file of nested functions could stand for any number of nodes.
-_MOST_NODES = 1_000_000
-_DEEPEST_CALL = 64
 
 
 class Definition(NamedTuple):
@@ -27,8 +25,7 @@ class Definition(NamedTuple):
 
     @property
     def exists(self) -> bool:
-        is_function = self.schema is not None and self.schema.all_function_opset_versions
-        return bool(self.rule or self.function or is_function)
+        return bool(self.rule or self.function or (self.schema and _function_opsets(self.schema)))
 
 
 class Gap(NamedTuple):
@@ -38,6 +35,11 @@ class Gap(NamedTuple):
 
 def opsets_of(proto: ModelProto | FunctionProto) -> Opsets:
     return {domain_of(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def _function_opsets(schema: Any) -> list[int]:
+    """The opsets for which the standard gives a function body."""
+    return list(schema.all_function_opset_versions)
 
 
 @cache
@@ -78,15 +80,13 @@ class Definitions:
                 if key in callers:
                     raise FormatError(f"function {node.op!r} calls itself, which ONNX does not allow.")
                 if (function := definition.function) and key not in sizes:
-                    if len(callers) >= _DEEPEST_CALL:
-                        raise UnsupportedError(f"{node}: functions call one another over {_DEEPEST_CALL} deep.")
+                    limits.NESTING.check(len(callers) + 1, f"{node}: functions nest")
                     body = function_body(function, node.proto)
                     sizes[key] = count(body.needed_nodes, opsets | opsets_of(function), (*callers, key))
                 total += 1 + sizes.get(key, 0)
             return total
 
-        if count(nodes, opsets, ()) > max(_MOST_NODES, len(nodes)):
-            raise UnsupportedError(f"its functions expand to over {_MOST_NODES:,} nodes, which is too many to convert.")
+        limits.NODES.check(count(nodes, opsets, ()), "with its functions inlined, the graph has")
         return dict(sorted(found.items()))
 
 
@@ -107,9 +107,9 @@ def standard_function(
     schema: defs.OpSchema, node: OnnxNode, inputs: Sequence[Typed | None], opset: int
 ) -> FunctionProto:
     """The body that the standard gives for an op, in the latest form that the model's opset can run."""
-    versions = schema.all_function_opset_versions
+    versions = _function_opsets(schema)
     version = max((version for version in versions if version <= opset), default=min(versions))
-    if version in schema.context_dependent_function_opset_versions:
+    if version in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         types = [TypeProto() if x is None or not x.type.element else encode_type(x.type) for x in inputs]
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             version, node.proto.SerializeToString(), [proto.SerializeToString() for proto in types]

@@ -20,9 +20,10 @@ from tensorferry.graph.trainable import TrainableChoice
 def describe_model(path: Path, *, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> dict[str, Any]:
     """Variables, ops and nodes are those that the chosen outputs need. `refusal` is what `load` would say."""
     model = read_model(path)
-    report = empty_report(path, KIND) | {"opsets": opsets_of(model)}
+    report = empty_report(path, KIND)
     try:
         with naming_file(path):
+            report["opsets"] = opsets_of(model)
             interface = Interface(model, inputs, outputs)
             report |= _describe_graph(interface)
     except TensorferryError as error:

@@ -4,10 +4,11 @@ import difflib
 from collections.abc import Sequence
 from functools import cached_property
 
-from onnx import ModelProto, checker, shape_inference
+from onnx import ModelProto, SparseTensorProto, shape_inference
 
 from tensorferry.errors import FormatError, TensorferryError
 from tensorferry.formats.onnx_tensors import element_name
+from tensorferry.frontends.onnx.node_types import SCHEMA_FAILURES
 from tensorferry.frontends.onnx.structure import Body, names_used
 from tensorferry.frontends.onnx.types import ValueType, decode_type
 from tensorferry.graph.ir import Shape
@@ -39,7 +40,8 @@ class Interface:
     def type_of(self, name: str) -> ValueType:
         """What the file declares, or else what the standard's inference finds."""
         if (tensor := self.body.initializers.get(name)) is not None:
-            return ValueType(element_name(getattr(tensor, "values", tensor).data_type), (), tuple(tensor.dims))
+            values = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
+            return ValueType(element_name(values.data_type), (), tuple(tensor.dims))
         if name in self.body.declared and (kind := decode_type(self.body.declared[name])).element:
             return kind
         return self._inferred.get(name, ValueType())
@@ -55,7 +57,7 @@ class Interface:
     def _inferred(self) -> dict[str, ValueType]:
         try:
             graph = shape_inference.infer_shapes(self._model).graph
-        except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
+        except SCHEMA_FAILURES:
             return {}
         return {info.name: decode_type(info.type) for info in (*graph.value_info, *graph.output)}
 

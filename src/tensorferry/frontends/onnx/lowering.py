@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from onnx import FunctionProto, defs
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
 from tensorferry.formats.onnx_tensors import read_tensor
 from tensorferry.frontends.onnx.attributes import decode_attribute
@@ -24,7 +24,7 @@ from tensorferry.frontends.onnx.definitions import (
     standard_function,
 )
 from tensorferry.frontends.onnx.names import node_scope, weight_path
-from tensorferry.frontends.onnx.node_types import output_types
+from tensorferry.frontends.onnx.node_types import SCHEMA_FAILURES, output_types
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import apply_rule
 from tensorferry.frontends.onnx.structure import Body, OnnxNode, names_used
@@ -35,7 +35,7 @@ from tensorferry.graph.ir import FixedBatch, Origin, Shape, Source, Value, Weigh
 from tensorferry.graph.trainable import TrainableChoice
 from tensorferry.rules.op import dtype_text
 
-_MOST_ELEMENTS = 1 << 38  # a terabyte of float32
+_BAD_NODE = (ArithmeticError, AttributeError, LookupError, TypeError, *SCHEMA_FAILURES)
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Scope:
             for port in sorted(wanted):
                 if port >= len(results) or (result := results[port]) is None:
                     raise UnsupportedError(f"{node}: its output {port} is not supported.")
-                refuse_huge(f"{node} gives", result.value.shape)
+                limits.check_shape(f"output {port} of {node}", result.value.shape)
                 self.values[node.outputs[port]] = result
                 if self.caller is None:
                     label(result.value, [Source(node.outputs[port])])
@@ -143,7 +143,7 @@ class Scope:
             if str(error).startswith("node "):
                 raise
             raise type(error)(f"{node}: {error}") from error
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        except _BAD_NODE as error:
             raise UnsupportedError(
                 f"{node}: its inputs or attributes are not valid ({type(error).__name__}: {error})."
             ) from error
@@ -241,8 +241,3 @@ class Scope:
 
 def certain_shape(value: Value) -> Shape | None:
     return value.shape if value.exact or value.shape is None else (None,) * len(value.shape)
-
-
-def refuse_huge(subject: str, shape: Shape | None) -> None:
-    if shape is not None and math.prod(size for size in shape if size is not None) >= _MOST_ELEMENTS:
-        raise UnsupportedError(f"{subject} a tensor of shape {list(shape)}, which takes terabytes.")

@@ -10,7 +10,7 @@ from tensorferry.frontends.onnx.structure import OnnxNode
 from tensorferry.frontends.onnx.types import Typed, ValueType, decode_type, encode_type
 from tensorferry.graph.ir import Shape
 
-_FAILURES = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError)
+SCHEMA_FAILURES = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError)
 
 
 def output_types(schema: defs.OpSchema | None, node: OnnxNode, inputs: Sequence[Typed | None]) -> list[ValueType]:
@@ -31,14 +31,14 @@ def output_types(schema: defs.OpSchema | None, node: OnnxNode, inputs: Sequence[
     try:
         types = {name: encode_type(x.type._replace(shape=_guiding_shape(node, x))) for name, x in given.items()}
         found = shape_inference.infer_node_outputs(schema, proto, types, data)
-    except _FAILURES:
+    except SCHEMA_FAILURES:
         # Shapes that do not fit may be wrong guesses, or in a branch that never runs.
         try:
             types = {name: encode_type(x.type._replace(shape=None)) for name, x in given.items()}
             found = shape_inference.infer_node_outputs(schema, proto, types)
         except shape_inference.InferenceError:
             return _from_constraints(schema, node, inputs)
-        except _FAILURES as error:
+        except SCHEMA_FAILURES as error:
             raise FormatError(f"{node} breaks its schema: {' '.join(str(error).split())}") from error
     return [decode_type(found[name]) if name in found else ValueType() for name in results]
 

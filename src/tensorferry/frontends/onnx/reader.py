@@ -7,11 +7,12 @@ from typing import Any
 
 from onnx import ModelProto
 
+from tensorferry import limits
 from tensorferry.errors import TensorferryError, UnsupportedError
 from tensorferry.formats.onnx_files import read_model
 from tensorferry.frontends.onnx.definitions import Definitions, Gap, opsets_of
 from tensorferry.frontends.onnx.interface import Interface
-from tensorferry.frontends.onnx.lowering import Conversion, Scope, refuse_huge
+from tensorferry.frontends.onnx.lowering import Conversion, Scope
 from tensorferry.frontends.onnx.types import Typed, held_dtype
 from tensorferry.graph.builder import Builder
 from tensorferry.graph.ir import Graph, Origin, Port, Program, Source, Value
@@ -77,7 +78,7 @@ def _fed(build: Builder, conversion: Conversion, interface: Interface, name: str
         raise UnsupportedError(f"the type of input {name!r} is not recorded. Cut the graph one node later.")
     if kind.containers not in ((), ("sequence",), ("optional",), ("optional", "sequence")):
         raise UnsupportedError(f"input {name!r} is a {kind}, which is not supported. Cut the graph after it.")
-    refuse_huge(f"input {name!r} is", required)
+    limits.check_shape(f"input {name!r}", required)
     is_exact = required is not None and None not in required
     value = Value(kind.dtype, None if kind.containers else kind.shape, is_exact, sources=[Source(name)])
     build.graph.inputs.append(value)

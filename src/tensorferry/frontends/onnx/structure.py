@@ -10,7 +10,14 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from tensorferry.errors import FormatError
 
 
+def _refuse_bytes(*names: str) -> None:
+    """protobuf hands over text that is not UTF-8 as bytes."""
+    if damaged := next((name for name in names if not isinstance(name, str)), None):
+        raise FormatError(f"the name {damaged!r:.80} is not UTF-8. The file is damaged.")
+
+
 def domain_of(name: str) -> str:
+    _refuse_bytes(name)
     return "" if name == "ai.onnx" else name
 
 
@@ -27,8 +34,7 @@ class OnnxNode:
         self.inputs: list[str] = list(proto.input)
         self.outputs: list[str] = list(proto.output)
         self.name: str = proto.name or next(filter(None, self.outputs), proto.op_type)
-        if not all(isinstance(text, str) for text in (self.name, proto.op_type, *self.inputs, *self.outputs)):
-            raise FormatError(f"node {self.name!r} has a name that is not UTF-8. The file is damaged.")
+        _refuse_bytes(self.name, proto.op_type, *self.inputs, *self.outputs, *(e.value for e in proto.metadata_props))
         self.bodies = {a.name: Body(a.g) for a in proto.attribute if a.type == AttributeProto.GRAPH}
 
     @cached_property
@@ -51,6 +57,7 @@ class Body:
         self.outputs: list[str] = [info.name for info in proto.output]
         self.declared = {info.name: info.type for info in (*proto.value_info, *proto.output, *proto.input)}
         self.nodes = [OnnxNode(node) for node in proto.node]
+        _refuse_bytes(*self.declared, *self.initializers)
         self.makers: dict[str, OnnxNode] = {}
         self._given = {*self.inputs, *self.initializers}
         for node in self.nodes:

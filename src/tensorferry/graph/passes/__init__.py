@@ -1,5 +1,7 @@
 """Rewrites that turn a literal translation into what a person would write. They match call targets, never op names."""
 
+from functools import partial
+
 from tensorferry.graph.ir import Program
 from tensorferry.graph.passes.activations import recover_activation
 from tensorferry.graph.passes.attention import recover_attention
@@ -23,7 +25,8 @@ def improve(program: Program) -> None:
     graph = program.graph
     prune(graph)
     recover_recurrent(program)
-    norms = (recover_norm, recover_group_norm, recover_rms_norm)
+    checked = {x: port.shape for x, port in zip(graph.inputs, program.inputs, strict=True) if port.shape is not None}
+    norms = (recover_norm, partial(recover_group_norm, checked), recover_rms_norm)
     rewrite(graph, drop_unit_axis, recover_dilation, *norms, recover_activation, recover_attention)
     # Norms come first, since a frozen one is arithmetic on constants.
     rewrite(graph, fold_arithmetic, recover_linear)

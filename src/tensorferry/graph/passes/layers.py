@@ -17,6 +17,7 @@ from tensorferry.graph.simplify import inverse
 from tensorferry.graph.views import View, shape_after, view_of
 from tensorferry.runtime import layers as adjustments
 from tensorferry.runtime.indexing import gather
+from tensorferry.runtime.keras_layers import take_contiguous
 from tensorferry.runtime.normalization import batch_norm, normalize_instances, unfused_batch_norm
 
 ASSUMED_MOMENTUM = 0.01  # Keras's default, 0.99, as torch counts
@@ -126,14 +127,15 @@ class _Recovery:
         if node.target is F.rms_norm:
             return self._layer(node, nn.RMSNorm, (sizes[0] if len(sizes) == 1 else sizes,), options, weights)
         weights.setdefault("bias", 0.0)
-        if node.target is F.group_norm:
-            return self._layer(node, nn.GroupNorm, (args["num_groups"], *sizes), options, weights)
         # Unlike a group norm, torch's instance norm refuses a single position.
-        if x.rank in _INSTANCE_NORMS and set(x.shape[2:]) != {1}:
+        if node.target is normalize_instances and x.rank in _INSTANCE_NORMS and set(x.shape[2:]) != {1}:
             if is_filler(args["weight"], 1) and is_filler(args["bias"], 0):
                 return Layer(_INSTANCE_NORMS[x.rank], node.origins[-1].scope, sizes, options)
             return self._layer(node, _INSTANCE_NORMS[x.rank], sizes, options | {"affine": True}, weights)
-        return self._layer(node, nn.GroupNorm, (*sizes, *sizes), options, weights)
+        layer = self._layer(node, nn.GroupNorm, (args.get("num_groups", sizes[0]), *sizes), options, weights)
+        if layer is not None:
+            layer.adjustments = [take_contiguous]
+        return layer
 
     def _embedding(self, node: Node) -> Layer | None:
         table, indices = node.args["x"], node.args["indices"]

@@ -1,5 +1,6 @@
 """Recover group norm and RMS norm, which exporters spell out in other ops."""
 
+from collections.abc import Mapping
 from operator import add, mul, truediv
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from tensorferry.graph import targets
 from tensorferry.graph.builder import Builder
-from tensorferry.graph.ir import Node, Value, hashable
+from tensorferry.graph.ir import Node, Shape, Value, hashable
 from tensorferry.graph.passes.norms import is_filled
 from tensorferry.graph.patterns import match, matches
 from tensorferry.graph.traced_sizes import traced_size
@@ -19,7 +20,7 @@ _RMS = (torch.sqrt, (add, (torch.mean, (torch.square, "x"), "dim", True), "eps")
 _RMS_FORMS = ((mul, "x", (torch.reciprocal, _RMS)), (truediv, "x", _RMS))
 
 
-def recover_group_norm(build: Builder, node: Node) -> Value | None:
+def recover_group_norm(checked: Mapping[Value, Shape], build: Builder, node: Node) -> Value | None:
     """An instance norm of the input reshaped to (batch, groups, -1), and then a scale and a bias for each channel."""
     if node.target in (mul, add):
         a, b = node.args.values()
@@ -32,7 +33,7 @@ def recover_group_norm(build: Builder, node: Node) -> Value | None:
     x, grid, shape = found["x"], found["grid"], found["shape"]
     if not isinstance(grid, tuple) or not isinstance(shape, tuple) or len(grid) != 3 or len(shape) != x.rank:
         return None
-    is_own = _is_size(grid[0], x, 0) and all(_is_size(size, x, dim) for dim, size in enumerate(shape))
+    is_own = all(_is_size(size, x, dim, checked) for dim, size in [(0, grid[0]), *enumerate(shape)])
     if not is_own or not isinstance(grid[1], int) or grid[1] < 1 or (x.shape[1] or 0) % grid[1] or not x.shape[1]:
         return None
     return build.call(F.group_norm, x, grid[1], eps=found["eps"])
@@ -43,8 +44,8 @@ def is_filler(value: Value, number: int) -> bool:
     return is_filled(value, number) and not (value.weight and value.weight.path)
 
 
-def _is_size(size: Any, x: Value, dim: int) -> bool:
-    if hashable(size) == hashable(traced_size(x, dim, {})):
+def _is_size(size: Any, x: Value, dim: int, checked: Mapping[Value, Shape]) -> bool:
+    if hashable(size) == hashable(traced_size(x, dim, checked)):
         return True
     return isinstance(size, Value) and match(size, (targets.size, "x", dim), bound={"x": x}) is not None
 

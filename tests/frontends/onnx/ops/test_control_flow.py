@@ -16,7 +16,8 @@ TRUE, FALSE = np.array(True), np.array(False)
 def test_a_branch_may_change_the_rank(opset):
     model = parse(
         """m (bool c, float[N,2] x) => (y, size) {
-        y = If(c) <then_branch = a () => (t) { t = Sqrt(x) }, else_branch = b () => (e) { e = ReduceSum<keepdims = 0>(x) }>
+        y = If(c) <then_branch = a () => (t) { t = Sqrt(x) },
+            else_branch = b () => (e) { e = ReduceSum<keepdims = 0>(x) }>
         size = Shape(y) }""",
         opset,
     )
@@ -78,8 +79,8 @@ def test_the_first_scan_has_a_batch_axis():
 
 
 def test_sequences_are_lists():
-    model = parse("""m (seq(float) s, float[N,3] x, int64 i) => (seq(float) edited, item, joined, count, seq(float) mapped)
-        <int64 two = {2}> {
+    model = parse("""m (seq(float) s, float[N,3] x, int64 i)
+        => (seq(float) edited, item, joined, count, seq(float) mapped) <int64 two = {2}> {
         longer = SequenceInsert(s, x, i)  edited = SequenceErase(longer)  item = SequenceAt(longer, i)
         rows = SplitToSequence<keepdims = 0>(x)  joined = ConcatFromSequence<axis = -1, new_axis = 1>(rows)
         pairs = SplitToSequence<axis = 1>(x, two)  count = SequenceLength(pairs)

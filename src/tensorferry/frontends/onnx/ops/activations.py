@@ -8,14 +8,18 @@ import torch.nn.functional as F
 
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import REAL, WRAPS, lowering, register
-from tensorferry.graph.ir import Value
+from tensorferry.graph.ir import Target, Value
 from tensorferry.graph.targets import declare, elementwise
 from tensorferry.graph.views import vector_along
 from tensorferry.rules import Attr, Choice, Input
 from tensorferry.runtime import activations
 
 X = Input(0)
-_SOFTMAXES = {"Softmax": torch.softmax, "LogSoftmax": torch.log_softmax, "Hardmax": activations.hardmax}
+_SOFTMAXES: dict[str, Target] = {
+    "Softmax": torch.softmax,
+    "LogSoftmax": torch.log_softmax,
+    "Hardmax": activations.hardmax,
+}
 
 register("Relu:6,13,14", elementwise(F.relu), input=X)
 register("LeakyRelu:6,16", elementwise(F.leaky_relu), REAL, input=X, negative_slope=Attr("alpha"))
@@ -31,6 +35,7 @@ register("Mish:18,22", elementwise(F.mish), REAL, input=X)
 register("ThresholdedRelu:10,22", elementwise(activations.thresholded_relu), REAL, x=X, alpha=Attr("alpha"))
 register("Shrink:9", elementwise(activations.shrink), x=X, threshold=Attr("lambd"), bias=Attr("bias"))
 
+_target: Target
 for _target in (F.selu, F.silu, F.hardsigmoid, activations.scaled_elu, activations.hard_sigmoid):
     elementwise(_target)
 for _target in _SOFTMAXES.values():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tensorferry.frontends.onnx.op import OnnxOp
 from tensorferry.frontends.onnx.ops import ANY_TYPE, ORDERS, REAL, WRAPS, lowering, register
 from tensorferry.graph import sizes
-from tensorferry.graph.ir import Value
+from tensorferry.graph.ir import Target, Value
 from tensorferry.graph.targets import cast, elementwise
 from tensorferry.graph.views import view_of
 from tensorferry.rules import Choice, Input
@@ -54,6 +54,7 @@ register(
     left=Choice("direction", LEFT=True, RIGHT=False),
 )
 
+_target: Target
 for _target in (torch.abs, torch.sign, torch.square, torch.fmod, torch.copysign, torch.maximum, torch.minimum, F.relu6):
     elementwise(_target)
 for _target in (arithmetic.float_sign, arithmetic.truncate_div, arithmetic.truncate_mod, arithmetic.mixed_power):
