@@ -66,7 +66,12 @@ def check(library, save, name, folder):
 
     harness.assert_matches(model, original, image, tolerance=100)
     expected = sum((Counter(TORCH_LAYERS.get(type(layer).__name__)) for layer in original._flatten_layers()), Counter())
-    assert harness.layer_counts(model) == expected, (harness.layer_counts(model), expected)
+    counts = harness.layer_counts(model)
+    # Only an .h5 file records the dropout here.
+    dropouts = sum(counts.pop(kind, 0) for kind in ("Dropout", "SharedDropout"))
+    rates = [layer.rate for layer in original._flatten_layers() if type(layer).__name__ == "Dropout"]
+    assert dropouts == (save is save_h5) * sum(rate > 0 for rate in rates), f"{dropouts} dropouts"
+    assert counts == expected, (counts, expected)
     assert harness.trainable_values(model) == sum(np.prod(weight.shape) for weight in original.trainable_weights)
     permutes = harness.forward_source(model).count("permute")
     # ConvNeXt applies linear layers and layer norms to the channels, which a hand port permutes for too.

@@ -186,6 +186,7 @@ def _first_layer(change):
         (_first_layer(lambda d: d["config"].update(use_bias=False)), FormatError, "takes these weights: kernel. The"),
         (_first_layer(lambda d: d.update(inbound_nodes=[[["d", 0, 0]]])), FormatError, "depends on its own output"),
         (_first_layer(lambda d: d.update(inbound_nodes=[[["e", 0, 0]]])), FormatError, "there is no layer 'e'"),
+        (_first_layer(lambda d: d.update(inbound_nodes=["x"])), FormatError, "'x' is no call of a layer"),
         (_first_layer(lambda d: d.pop("config")), FormatError, "model_config is damaged"),
         (lambda config: config.update(class_name="Mine"), UnsupportedError, "the model is of class 'Mine'"),
         (lambda c: c["config"]["layers"][0]["config"].update(ragged=True), UnsupportedError, "input 'x' is ragged"),

@@ -116,3 +116,10 @@ def test_what_training_lacks_is_reported(tmp_path):
     model.add_loss(tf.reduce_mean(x))
     notes = tensorferry.convert(harness.save(model, tmp_path / "model.h5"), tmp_path / "port")["notes"]
     assert [note.rpartition(": ")[2] for note in notes] == ["flip.", "decayed.", "renorm.", "the model."]
+
+
+def test_a_group_norm_trains_on_an_input_that_needs_no_gradient(tmp_path):
+    model = Sequential([Input((4, 5, 6)), L.GroupNormalization(2, name="norm")])
+    converted = tensorferry.load(harness.save(model, tmp_path / "model.h5"))
+    converted(*harness.samples(model))["norm"].sum().backward()
+    assert converted.norm.bias.grad.tolist() == [3 * 4 * 5] * 6

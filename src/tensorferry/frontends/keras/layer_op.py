@@ -141,12 +141,13 @@ class LayerOp(Op):
         options: dict[str, Any] | None = None,
         weights: Mapping[str, Stored | torch.Tensor] | None = None,
         path: tuple[str, ...] | None = None,
+        adjustments: Sequence[Target] = (),
     ) -> Layer:
         """A torch layer that no pass would recover. All calls of a shared Keras layer get the same one.
 
         A tensor among the weights is one that torch's layer needs and Keras's lacks.
         """
-        layer = Layer(kind, path or self.layer_call.scope, args, dict(options or {}))
+        layer = Layer(kind, path or self.layer_call.scope, args, dict(options or {}), adjustments=list(adjustments))
         for name, item in (weights or {}).items():
             layer.weights[name] = self._owned(layer, item)
         dtype = next((value.dtype for value in layer.weights.values()), torch.float32)

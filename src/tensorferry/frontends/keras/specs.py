@@ -196,6 +196,8 @@ def _inbound(node: Any, model: LayerSpec) -> Inbound:
     """Each tensor of the first argument repeats the other arguments."""
     reference = node
     while not _is_reference(reference):
+        if not isinstance(reference, dict | list):
+            raise ValueError(f"{reference!r:.40} is no call of a layer")
         reference = next(iter(reference.values())) if isinstance(reference, dict) else reference[0]
     options = reference[3] if len(reference) == 4 else None
     return Inbound(_with_links(node, model), _with_links(options or {}, model))

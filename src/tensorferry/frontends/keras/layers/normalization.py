@@ -14,7 +14,7 @@ from tensorferry.graph.ir import LayoutStep, Target, Value
 from tensorferry.graph.simplify import inverse
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Ignore
-from tensorferry.runtime.keras_layers import masked_group_norm, unit_length
+from tensorferry.runtime.keras_layers import masked_group_norm, take_contiguous, unit_length
 from tensorferry.runtime.layers import track_biased_variance
 from tensorferry.runtime.normalization import batch_norm, unfused_batch_norm
 
@@ -95,10 +95,8 @@ def _always_on_batch(op: LayerOp, x: Value, momentum: float, is_fused: bool) -> 
     affine = _affine_weights(op, size, op.stored("moving_mean").dtype)
     weights = affine | {"running_mean": Stored("moving_mean", flat), "running_var": Stored("moving_variance", flat)}
     options = {"eps": op.attr("epsilon"), "momentum": momentum} | ({} if affine else {"affine": False})
-    layer = op.module(_BATCH_NORMS[op.rank(x)], (size,), options, weights)
-    if not is_fused and track_biased_variance not in layer.adjustments:
-        layer.adjustments.append(track_biased_variance)
-    return op.run(layer, x)
+    adjustments = [] if is_fused else [track_biased_variance]
+    return op.run(op.module(_BATCH_NORMS[op.rank(x)], (size,), options, weights, adjustments=adjustments), x)
 
 
 @lowering("LayerNormalization", KEEPS_MASK)
@@ -134,7 +132,8 @@ def normalize_groups(op: LayerOp) -> Value:
     else:
         dtype = op.stored(next(iter(roles.values()))).dtype if roles else x.dtype
         options = {"eps": eps} | ({} if roles else {"affine": False})
-        layer = op.module(nn.GroupNorm, (groups, channels), options, _affine_weights(op, channels, dtype))
+        weights = _affine_weights(op, channels, dtype)
+        layer = op.module(nn.GroupNorm, (groups, channels), options, weights, adjustments=[take_contiguous])
         result = op.cast(op.run(layer, op.cast(x, dtype)))
     return op.call(torch.permute, result, inverse(order))
 
