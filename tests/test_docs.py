@@ -1,0 +1,110 @@
+"""The examples of the README and the docs run, and their links lead somewhere.
+
+A page's blocks run in order, in a folder that holds the files they name. A comment `<!-- not run: REASON -->` above a
+block leaves it out. Of a console block, the `tensorferry` commands run.
+"""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tensorferry.records import RecordWriter
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PRELUDE = """
+import doctest, torch
+from tensorferry.cli import main as _main
+
+images = torch.rand(2, 8, 8, 1)
+
+def _command(words, status):
+    try:
+        _main(words)
+    except SystemExit as stop:
+        assert (stop.code or 0) == status, words
+
+def _session(text):
+    assert not doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, globals(), "", "", 0)).failed
+"""
+
+
+def examples(page):
+    blocks = BLOCK.findall(page.read_text())
+    return [(language, text) for skipped, language, text in blocks if not skipped and language in ("python", "console")]
+
+
+def keras_file(request):
+    import tf_keras
+
+    layers = [tf_keras.layers.Flatten(input_shape=(8, 8, 1)), tf_keras.layers.Dense(10, name="predictions")]
+    tf_keras.Sequential(layers).save("classifier.h5")
+
+
+def onnx_file(request):
+    import onnx
+
+    graph = "g (float[N,8,8,1] x) => (float[N,8,8,1] logits) { logits = Relu(x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}'), "model.onnx")
+
+
+def records(request):
+    with RecordWriter("train.tfrecord@2") as writer:
+        for number in range(100):
+            writer.write_example({"label": number % 10})
+
+
+def robot_data(request):
+    (source,) = (request.getfixturevalue("shared") / "data/records/tfds").rglob("bridge_dataset")
+    Path("bridge_dataset").symlink_to(source)
+
+
+# What a reader brings to a page, besides `saved_model` and `images`.
+FILES = {
+    "keras": [keras_file],
+    "onnx": [onnx_file],
+    "verify": [keras_file, onnx_file],
+    "arrow": [records, robot_data],
+    "tfds": [robot_data],
+}
+
+
+def as_python(language, text):
+    if language == "python":
+        return f"_session({text!r})" if text.startswith(">>>") else text
+    lines = re.findall(r"^\$ tensorferry (.*)", text, re.MULTILINE)
+    return "\n".join(f"_command({shlex.split(line, comments=True)}, {int('exits with 1' in line)})" for line in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+def test_the_examples_run(page, request, tmp_path, monkeypatch, digits_model):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(digits_model, "saved_model")
+    for write in FILES.get(page.stem, ()):
+        write(request)
+    Path("page.py").write_text("\n".join([PRELUDE, *(as_python(*block) for block in examples(page))]))
+    result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings], name
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
