@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tensorferry import limits
 from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.frontends.keras.specs import LayerSpec, Link, leaves
 from tensorferry.graph.ir import map_leaves
-
-_MOST_CALLS = 1_000_000
 
 
 @dataclass(eq=False)
@@ -94,8 +93,7 @@ class Calls:
         return inputs, outputs
 
     def _new_call(self, model: Call, layer: LayerSpec, number: int) -> Call:
-        if len(self.by_name) >= _MOST_CALLS:
-            raise UnsupportedError(f"with its nested models opened up, it calls over {_MOST_CALLS:,} layers.")
+        limits.NODES.check(len(self.by_name) + 1, "with its nested models opened up, the model has")
         name = f"{model.name}/" * bool(model.name) + layer.name + f"@{number}" * bool(number)
         call = Call(name, layer, (*model.scope, layer.name), training=model.training)
         call.trainable = model.trainable and layer.trainable

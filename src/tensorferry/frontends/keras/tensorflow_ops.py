@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorferry import limits
 from tensorferry.formats.op_defs import op_def
 from tensorferry.frontends.keras.layer_op import LayerOp
 from tensorferry.frontends.keras.specs import leaves
@@ -88,6 +89,8 @@ class TensorFlow:
         if len(values) != len(inputs):
             raise self.op.refuse(f"TensorFlow's op {op_type} takes {len(values)} inputs, not {len(inputs)}")
         attributes = defaults | attributes
+        count = sum(attributes.get(argument.number_attr, 1) for argument in definition.output_arg)
+        limits.NODE_OUTPUTS.check(count, f"layer {self.op.name!r} has")
         dtypes = [
             dtype_of(argument.type) if argument.type else attributes[argument.type_attr]
             for argument in definition.output_arg
