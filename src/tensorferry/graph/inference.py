@@ -18,6 +18,9 @@ from tensorferry.graph.targets import is_ours, traits
 STAND_INS = (384, 1920)
 # A fold may always make this many elements, and more only if its inputs were as large.
 FOLD_LIMIT = 1 << 16
+# Joins could otherwise double a constant again and again.
+_JOIN_LIMIT = 1 << 22
+_MOST_TEXT_BYTES = 1 << 24  # the same for strings, with room for a vocabulary
 
 Cache = dict[Any, Any]
 
@@ -142,16 +145,19 @@ def _infer_rank(node: Node, inputs: list[Value]) -> None:
 
 
 def _fold(node: Node, inputs: list[Value]) -> None:
-    given = sum(int(np.prod(value.constant.shape)) for value in inputs)
+    counts = [int(np.prod(value.constant.shape)) for value in inputs]
+    given = sum(counts)
     sizes = [output.sizes for output in node.outputs]
     if all(shape is not None for shape in sizes):
-        affordable = sum(np.prod(shape or (), dtype=float) for shape in sizes) <= max(given, FOLD_LIMIT)
+        most = max(*counts, min(given, _JOIN_LIMIT), FOLD_LIMIT)
+        affordable = sum(np.prod(shape or (), dtype=float) for shape in sizes) <= most
     else:
         # The result's size depends on the data, so only small data and small numbers are safe.
         numbers: list[int] = []
         map_leaves(node.args, lambda item: numbers.append(abs(item)) if isinstance(item, int) else None)
         affordable = max([given, *numbers]) <= 1024 and all(_is_small(value.constant) for value in inputs)
-    if not affordable:
+    texts = (text for value in inputs if value.dtype == STRING for text in value.constant.flat)
+    if not affordable or sum(map(len, texts)) > _MOST_TEXT_BYTES:
         return
     results = _as_outputs(node, evaluate(node.target, node.args, lambda value: value.constant, "cpu")) or []
     if all(isinstance(result, torch.Tensor | np.ndarray) for result in results):

@@ -122,7 +122,7 @@ def doubling_functions(depth):
         ("y = Add(x, x)", {"opset": 999}, "opset 999 is newer than the installed onnx"),
         ("s = Constant<value_ints = [1000000, 1000000]>()  y = ConstantOfShape(s)", {}, "values, over the limit"),
         (
-            "s = Constant<value_ints = [4000000000000, 4000000000000, 2]>()  y = Expand(x, s)",
+            "s = Constant<value_ints = [4000000000, 4000000000, 2]>()  y = Expand(x, s)",
             {},
             "values, over the limit",
         ),

@@ -60,6 +60,7 @@ class Scope:
     values: dict[str, Typed | None]  # None for a function's input that its caller left out
     parent: Scope | None = None
     caller: Origin | None = None  # inside a function: the node that called it
+    prefix: str = ""  # sibling subgraphs may use the same names, so theirs go after the block's: `y/then_branch/t`
     node: OnnxNode = field(init=False)  # the one being lowered
 
     def lower(self, build: Builder, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> list[Typed]:
@@ -75,7 +76,7 @@ class Scope:
                 limits.check_shape(f"output {port} of {node}", result.value.shape)
                 self.values[node.outputs[port]] = result
                 if self.caller is None:
-                    label(result.value, [Source(node.outputs[port])])
+                    label(result.value, [Source(self.prefix + node.outputs[port])])
         build.origins = origins
         found = [self._find(build, name) for name in outputs]
         if None in found:
@@ -86,7 +87,10 @@ class Scope:
         """Lower a subgraph of the current node into the builder's graph."""
         if len(arguments) != len(body.inputs):
             raise FormatError(f"{self.node} gives {len(arguments)} values to a graph that takes {len(body.inputs)}.")
-        inner = replace(self, body=body, values=dict(zip(body.inputs, arguments, strict=True)), parent=self)
+        attribute = next(name for name, other in self.node.bodies.items() if other is body)
+        prefix = f"{self.prefix}{next(filter(None, self.node.outputs))}/{attribute}/"
+        values: dict[str, Typed | None] = dict(zip(body.inputs, arguments, strict=True))
+        inner = replace(self, body=body, values=values, parent=self, prefix=prefix)
         return inner.lower(build, body.needed_nodes, body.outputs)
 
     def constant(self, build: Builder, name: str, data: Any) -> Value:
