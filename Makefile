@@ -20,6 +20,7 @@ lint: .venv/.development
 
 fuzz: .venv/.development
 	$(BIN)/python scripts/fuzz_records.py $(FUZZ_FLAGS)
+	$(BIN)/python scripts/fuzz_readers.py $(FUZZ_FLAGS)
 
 bench: .venv/.development
 	status=0; for script in benchmarks/*.py; do $(BIN)/python $$script || status=1; done; exit $$status
