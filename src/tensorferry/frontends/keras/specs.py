@@ -200,7 +200,7 @@ def _inbound(node: Any, model: LayerSpec) -> Inbound:
             raise ValueError(f"{reference!r:.40} is no call of a layer")
         reference = next(iter(reference.values())) if isinstance(reference, dict) else reference[0]
     options = reference[3] if len(reference) == 4 else None
-    return Inbound(_with_links(node, model), _with_links(options or {}, model))
+    return Inbound(_with_links(node, model), _with_links(dict(options or {}), model))
 
 
 def _count_calls_from_zero(model: LayerSpec, wiring: Wiring) -> None:

@@ -80,7 +80,7 @@ def run_cell(op: LayerOp, x: Value, run: Run) -> list[Value]:
 def _settings(op: LayerOp, family: str, run: Run) -> dict[str, Any]:
     """cuDNN's layers have none of these. A GRU from before Keras 2.1.5 always resets first."""
     is_cudnn, is_idle = op.type.startswith("CuDNN"), op.layer_call.training is False
-    options: dict[str, Any] = {"stateful": run.is_stateful, "bias": is_cudnn or op.attr("use_bias")}
+    options: dict[str, Any] = {"stateful": run.is_stateful, "bias": is_cudnn or bool(op.attr("use_bias"))}
     if not is_cudnn:
         options["activation"] = _activation(op, "activation")
     if not is_cudnn and family != "RNN":
