@@ -1,13 +1,22 @@
 """Models with a recording each, so that many faults can be planted for one run of the original."""
 
+import os
 import shutil
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+import tf_keras
+from keras_harness import save
+from onnx_harness import parse
+from remote_harness import HOST, RangeHandler, running
+from tf_keras import layers
 
 import tensorferry
 from tensorferry.verify import child_process, report
@@ -47,6 +56,26 @@ def python_without_torch(folder):
     (folder / "python").write_text(f'#!/bin/sh\nPYTHONPATH="{folder}/hidden" exec "{sys.executable}" "$@"\n')
     (folder / "python").chmod(0o755)
     return folder / "python"
+
+
+def small_keras_model(folder):
+    stack = [tf_keras.Input((6, 6, 1)), layers.Conv2D(2, 3, name="conv"), layers.BatchNormalization(name="norm")]
+    return save(tf_keras.Sequential([*stack, layers.Dense(3, name="head")]), folder / "small.h5")
+
+
+def small_onnx_model(folder):
+    model = parse("g (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { h = Gemm(x, w) y = Relu(h) }")
+    model.graph.node[0].name = "/head/Gemm"
+    (folder / "small.onnx").write_bytes(model.SerializeToString())
+    return folder / "small.onnx"
+
+
+@contextmanager
+def served(file):
+    """Its URL on loopback."""
+    handler = partial(RangeHandler, directory=file.parent)
+    with running(ThreadingHTTPServer((HOST, 0), handler)) as server, mock.patch.dict(os.environ, no_proxy=HOST):
+        yield f"http://{HOST}:{server.server_port}/{file.name}"
 
 
 @dataclass

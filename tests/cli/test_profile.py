@@ -5,7 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
+from model_harness import save_function
+from verify_harness import served, small_keras_model, small_onnx_model
 
 import tensorferry
 from tensorferry import bench
@@ -80,6 +83,31 @@ def test_each_call_is_charged_its_own_time_in_a_folder_and_in_an_original(report
     (linear,) = (call for call in found["calls"] if call["runs_as"] == "Linear")
     assert "self.logits(" in Path("digits/model.py").read_text().splitlines()[linear["line"] - 1]
     assert [node["op"] for node in linear["nodes"]] == ["MatMul", "BiasAdd"]
+
+
+def test_a_keras_model_is_charged_by_layer_and_a_folded_norm_costs_nothing(report, priced, tmp_path):
+    model = small_keras_model(tmp_path)
+    found = report(model)
+    assert times(found["ops"], "op") == {"Conv2D": 30, "Dense": 20, "BatchNormalization": 10}
+    assert times(found["layers"], "layer") == {"conv": 30, "head": 20, "norm": 10}
+    (folded,) = (call for call in report(model, "--optimize")["calls"] if call["runs_as"] == "PackedConv2d")
+    assert (folded["op"], folded["layer"], [node["name"] for node in folded["nodes"]]) == (
+        "Conv2D",
+        "conv",
+        ["conv", "norm"],
+    )
+
+
+def test_an_onnx_model_is_profiled_from_its_url(report, priced, tmp_path):
+    with served(small_onnx_model(tmp_path)) as url:
+        found = report(f"{url}?token=secret")
+    assert (times(found["ops"], "op"), times(found["layers"], "layer")) == ({"Gemm": 20}, {"head": 20})
+
+
+def test_code_beside_a_saved_model_does_not_run(report, digits_model):
+    shutil.copytree(digits_model, "digits", dirs_exist_ok=True)
+    edit("class Model", "raise RuntimeError\n\n\nclass Model")
+    assert report("digits")["ops"]
 
 
 def test_the_tables_have_bars_and_add_up(command, priced):
@@ -158,9 +186,6 @@ def test_calls_that_no_config_can_hold_are_named(command):
 
 
 def test_a_loop_counts_each_pass(report, priced):
-    import tensorflow as tf
-    from model_harness import save_function
-
     def repeat(x, passes):
         return {"y": tf.while_loop(lambda i, _: i < passes, lambda i, x: (i + 1, tf.tanh(x)), (0, x))[1]}
 
@@ -176,6 +201,7 @@ def test_a_loop_counts_each_pass(report, priced):
     [
         ("absent", "absent"),
         ("digits --signature serving_default", "is converted already"),
+        ("digits --optimize", "converted without --optimize"),
         ("digits --shape image=2,9,9,1", "does not fit input 'image'"),
         ("digits --data absent.npz", "absent.npz"),
         ("digits -d cuda:99", "cuda:99 is not available"),

@@ -9,8 +9,15 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from model_harness import save_function
-from verify_harness import in_this_process, python_without_torch, record_case
+from model_harness import save_function, save_graph
+from verify_harness import (
+    in_this_process,
+    python_without_torch,
+    record_case,
+    served,
+    small_keras_model,
+    small_onnx_model,
+)
 
 from tensorferry.rules import registry
 from tensorferry.verify import child
@@ -101,11 +108,38 @@ def test_inputs_that_tensorflow_rejects_decide_nothing(command, tmp_path):
     assert all(part in result.err for part in ("TensorFlow rejected", "x [2]", "reshape", "--shape"))
 
 
-def test_an_interpreter_without_tensorflow_is_explained(command, digits, tmp_path):
+def test_an_interpreter_without_the_runtime_is_explained(command, digits, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     result = command("verify", digits.model, "--python", tmp_path / "bare/bin/python")
     assert result.status == 2 and "has no TensorFlow" in result.err
+    keras_model, onnx_model = small_keras_model(tmp_path), small_onnx_model(tmp_path)
+    for model, package in (keras_model, "tf_keras"), (onnx_model, "onnxruntime"):
+        assert f"`pip install {package}`" in command("verify", model, "--python", tmp_path / "bare/bin/python").err
     assert "is not a program" in command("verify", digits.model, "--python", tmp_path / "none").err
+
+
+def test_a_url_is_verified_and_its_secret_is_not_kept(command, tmp_path):
+    page, recording = tmp_path / "page.html", tmp_path / "run.zip"
+    with served(small_onnx_model(tmp_path)) as url, in_this_process():
+        result = command("verify", f"{url}?token=secret", "--html", page, "--record", recording, "--json")
+        refused = command("verify", f"{url}?token=secret", "--outputs", "absent")
+    assert (result.status, json.loads(result.out)["tensorflow"], refused.status) == (0, None, 2)
+    assert url in page.read_text() and url in refused.err
+    with zipfile.ZipFile(recording) as archive:
+        assert "secret" not in "".join(
+            [*result[1:], refused.err, page.read_text(), archive.read("recording.json").decode()]
+        )
+
+
+def test_a_graph_that_writes_files_is_not_run(command, tmp_path):
+    def build():
+        with tf.control_dependencies([tf.io.write_file(str(tmp_path / "mark"), "x")]):
+            unused = tf.identity(1.0)
+        x = tf.compat.v1.placeholder(tf.float32, [2], "x")
+        tf.identity(tf.cond(tf.constant(False), lambda: x + unused, lambda: x), "y")
+
+    result = command("verify", save_graph(build, tmp_path / "graph.pb"), "--outputs", "y")
+    assert result.status == 2 and "WriteFile" in result.err and not (tmp_path / "mark").exists()
 
 
 def test_a_recording_or_folder_of_another_model_is_refused(command, digits, tmp_path):
@@ -148,6 +182,12 @@ def test_a_damaged_or_newer_recording_is_refused(command, digits, tmp_path):
 def test_a_folder_that_does_not_load_decides_nothing(replay, digits, tmp_path, file, edit, message):
     result = replay(digits.edited(tmp_path, edit, file=file))
     assert result.status == 2 and message in result.err and file in result.err
+
+
+def test_weights_that_are_cut_short_are_not_blamed_on_the_source(replay, digits, tmp_path):
+    weights = digits.edited(tmp_path) / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "weights.safetensors is cut short" in replay(weights.parent).err
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from model_harness import save_function, save_graph
-from verify_harness import outcome, record_case
+from verify_harness import outcome, record_case, verify
+
+from tensorferry.verify.child.tensorflow_taps import Taps
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).standard_normal((4, 16)).astype(np.float32)
@@ -69,6 +71,22 @@ def test_a_loop_that_runs_once_too_often_is_pointed_out(stateful, tmp_path):
     result = stateful.verify(stateful.edited(tmp_path, ("range(steps)", "range(steps + 1)")))
     assert outcome(result) == ("differ", "control_flow", None)
     assert "runs 3 times, and in TensorFlow 2" in result["facts"]["Control flow"]
+
+
+def test_iterations_that_could_overlap_are_recorded_in_order(tmp_path):
+    def serve(x):
+        return {"y": tf.map_fn(lambda row: tf.tanh(row @ row), x, parallel_iterations=10)}
+
+    model = save_function(serve, tmp_path / "model", {"x": [40, 16, 16]})
+    result = verify(model)
+    assert (outcome(result), result["warnings"]) == (("agree", None, None), [])
+
+
+@pytest.mark.parametrize("op", ["While", "StatelessWhile", "Enter"])
+def test_a_loop_is_made_serial_although_the_export_left_out_its_setting(op):
+    graph_def = v1.GraphDef(node=[v1.NodeDef(name="loop", op=op)])
+    Taps(graph_def, [], print)
+    assert graph_def.node[0].attr["parallel_iterations"].i == 1
 
 
 def test_frames_and_dead_branches_of_a_tf1_graph(tmp_path):

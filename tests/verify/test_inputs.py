@@ -53,6 +53,19 @@ def test_a_bad_shape_is_refused(shape, message):
         first_run([IMAGE, IDS], shapes=[shape])
 
 
+def test_usual_sizes_fill_in_free_ones_but_bind_no_shape():
+    usual = {"image:0": (None, 7, 9)}
+    assert choose_data([IMAGE], [], [], 0, usual).runs[0]["image:0"].shape == (2, 7, 3)
+    assert choose_data([IMAGE], [], ["1,5,3"], 0, usual).runs[0]["image:0"].shape == (1, 5, 3)
+
+
+def test_an_array_that_claims_terabytes_is_refused(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as stream:
+        np.lib.format.write_array_header_1_0(stream, {"descr": "<i8", "fortran_order": False, "shape": (2**50, 2)})
+    with pytest.raises(TensorferryError, match="damaged or too large"):
+        first_run([IDS], tmp_path / "a.npy")
+
+
 def test_an_unknown_rank_needs_a_shape():
     with pytest.raises(TensorferryError, match="does not declare the rank"):
         first_run([port("x", "float32", None)])

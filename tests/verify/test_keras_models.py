@@ -8,6 +8,7 @@ import tf_keras
 import torch
 from keras_harness import save
 from tf_keras import layers
+from tf_keras.src.layers.rnn.cell_wrappers import ResidualWrapper
 from verify_harness import (
     assert_agrees_throughout,
     in_this_process,
@@ -173,6 +174,13 @@ def test_stored_code_runs_only_if_it_is_trusted(with_rules, custom):
         assert not (custom / "mark").exists()
         assert with_rules(text, "--outputs", "wave", "--trust-lambdas").status == 0
     (custom / "mark").unlink()
+
+
+def test_bytecode_of_a_cell_wrapper_that_is_cut_off_is_refused_too(tmp_path):
+    cell = ResidualWrapper(layers.SimpleRNNCell(2), residual_fn=lambda x, y: x + y)
+    model = tf_keras.Sequential([layers.Input((3, 2)), layers.ReLU(name="relu"), layers.RNN(cell)])
+    with pytest.raises(TensorferryError, match="a layer's config holds Python code"):
+        verify(save(model, tmp_path / "model.h5"), outputs=["relu"])
 
 
 def test_a_rules_file_gives_its_layers_to_an_interpreter_without_torch(with_rules, custom, tmp_path):

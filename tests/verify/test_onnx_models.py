@@ -30,7 +30,7 @@ net (float[N, 3, 8, 8] x) => (float[N, 4] y, int64[N, 1] best) {
     best = ArgMax <axis = 1> (y)
 }
 """
-# The loop's variable grows, and holds a branch. The scan runs backwards.
+# The loop's variable grows, and holds a branch whose arms use the same name. The scan runs backwards.
 BLOCKS = """
 blocks (float[4] x, int64 turns) => (float[M] y, float[M] z) {
     y = Loop (turns, , x) <body = turn (int64 i, bool go, float[K] v) => (bool on, float[L] next) {
@@ -39,7 +39,7 @@ blocks (float[4] x, int64 turns) => (float[M] y, float[M] z) {
         late = Greater(i, one)
         bent = If (late) <
             then_branch = yes () => (float[K] t) { t = Tanh(v) },
-            else_branch = no () => (float[K] u) { u = Atan(v) }>
+            else_branch = no () => (float[K] t) { t = Atan(v) }>
         wave = Sin(bent)
         next = Concat <axis = 0> (wave, x)
     }>
@@ -84,7 +84,7 @@ def user_rules(monkeypatch):
 
 def test_the_conversion_agrees_in_every_node(case, blocks):
     assert_agrees_throughout(case.first_result, 14)
-    assert_agrees_throughout(blocks.first_result, 8)
+    assert_agrees_throughout(blocks.first_result, 7)
     assert case.first_result["runtime"] == {"name": "ONNX Runtime", "version": onnxruntime.__version__}
 
 
@@ -137,6 +137,12 @@ def test_a_recording_is_of_the_external_data_too(case, tmp_path):
     (tmp_path / "data").write_bytes(bytes(4) + case.model.with_name("data").read_bytes()[4:])
     with pytest.raises(TensorferryError, match="recorded from another model"):
         verify(tmp_path / "model.onnx", replay=case.recording)
+
+
+def test_a_model_in_a_download_cache_finds_its_data(case, tmp_path):
+    for name in ("model.onnx", "data"):
+        (tmp_path / name).symlink_to(case.model.with_name(name))
+    assert_agrees_throughout(verify(tmp_path / "model.onnx", outputs=["e"]), 5)
 
 
 def test_strings_optional_inputs_and_odd_types_inside_are_compared(tmp_path):

@@ -14,7 +14,7 @@ from tensorferry.verify import child, recording
 from tensorferry.verify.child.array_store import StoreWriter
 from tensorferry.verify.inputs import Arrays, Data
 from tensorferry.verify.originals import Manifest, Original, Settings
-from tensorferry.verify.runtimes import Runtime
+from tensorferry.verify.runtimes import KERAS, Runtime
 
 _PROGRAM = "tensorferry_child"
 
@@ -38,11 +38,17 @@ def record_original(original: Original, manifest: Manifest, data: Data, settings
 
 def run_child(python: str, runtime: Runtime, scratch: Path) -> None:
     shutil.copytree(Path(child.__file__).parent, scratch / _PROGRAM, ignore=shutil.ignore_patterns("*.pyc"))
+    lines = ["import sys", "sys.path.insert(0, '.')", f"from {_PROGRAM}.recorder import main", "main('.')"]
+    # Only the CPU: a GPU would round float32 products to TF32.
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+    if runtime == KERAS:
+        environment["TF_USE_LEGACY_KERAS"] = "1"  # for custom layers that are written with `tf.keras`
+    else:
+        lines.insert(1, "sys.modules['keras'] = None")  # TensorFlow would spend seconds on importing it.
     process = subprocess.run(
-        [python, "-c", f"import sys; sys.path.insert(0, '.'); from {_PROGRAM}.recorder import main; main('.')"],
+        [python, "-c", "; ".join(lines)],
         cwd=scratch,
-        # Only the CPU: a GPU would round float32 products to TF32.
-        env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "CUDA_VISIBLE_DEVICES": "-1"},
+        env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

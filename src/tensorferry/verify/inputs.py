@@ -168,6 +168,7 @@ def _read_numpy(path: Path, inputs: list[_Input]) -> Arrays:
     except OSError as error:
         raise file_kinds.unreadable(path, error) from error
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        file_kinds.refuse_failed_download(path)
         raise FormatError(
             f"{path} is damaged or too large, or holds pickled objects, which are not read. "
             "Save it with numpy.savez, and strings as arrays of str or bytes."

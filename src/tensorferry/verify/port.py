@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from tensorferry.emit import manifest as manifests
 from tensorferry.emit.folder import import_model, instantiate
 from tensorferry.emit.source import write_source
 from tensorferry.errors import FormatError, TensorferryError
+from tensorferry.formats.file_kinds import FETCH_AGAIN, refuse_failed_download
 from tensorferry.graph.ir import Program, Shape
 from tensorferry.verify.runtimes import Runtime, runtime_of
 
@@ -52,7 +54,10 @@ def usual_shapes(program: Program) -> dict[str, Shape | None]:
 
 
 def is_converted(path: Path) -> bool:
-    return path.name in _FILES or all((path / name).is_file() for name in _FILES)
+    """A folder that holds a SavedModel is taken for that, so that code which came with one never runs unasked."""
+    return path.name in _FILES or (
+        all((path / name).is_file() for name in _FILES) and not any(path.glob("saved_model.pb*"))
+    )
 
 
 def port_of_folder(path: Path, *, optimize: bool) -> Port:
@@ -75,6 +80,7 @@ def _read_manifest(file: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(file.read_bytes())
     except ValueError as error:
+        refuse_failed_download(file)
         raise FormatError(f"{file} is not valid JSON: {error}. {again}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != manifests.FORMAT:
         raise FormatError(f"{file} is not the manifest of a converted model. {again}")
@@ -101,6 +107,7 @@ def _load(folder: Path) -> nn.Module:
     try:
         model = import_model(folder.resolve(), {}).load()
     except Exception as error:
+        _refuse_damaged_weights(folder / "weights.safetensors")
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith("model.py")]
         place = f"{folder / 'model.py'}" + (f":{frames[-1].lineno}" if frames else "")
         raise TensorferryError(
@@ -111,3 +118,13 @@ def _load(folder: Path) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TensorferryError(f"{folder / 'model.py'}: `load()` must return the torch module.")
     return model
+
+
+def _refuse_damaged_weights(file: Path) -> None:
+    """An edited `model.py` may do without this file, so it is looked at only once loading has failed."""
+    if file.exists():
+        refuse_failed_download(file)
+        try:
+            safe_open(file, "pt")
+        except (SafetensorError, OSError) as error:
+            raise FormatError(f"{file} is cut short or damaged ({error}). {FETCH_AGAIN}") from error

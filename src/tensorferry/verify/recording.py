@@ -13,7 +13,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 import numpy as np
 
 from tensorferry.errors import FormatError, TensorferryError
-from tensorferry.formats.file_kinds import unreadable
+from tensorferry.formats.file_kinds import refuse_failed_download, unreadable
 from tensorferry.verify.child import array_store
 from tensorferry.verify.runtimes import RUNTIMES
 
@@ -104,6 +104,7 @@ def open_recording(path: Path) -> Iterator[Recording]:
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
+        refuse_failed_download(path)
         raise _not_a_recording(path) from error
     except OSError as error:
         raise unreadable(path, error) from error

@@ -60,7 +60,7 @@ class OnnxRunner(Runner):
         model: str | bytes = file
         if file != self.job["file"]:
             model = Path(file).read_bytes()
-            folder = str(Path(self.job["file"]).parent)
+            folder = self.job["data_folder"]
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 

@@ -15,6 +15,8 @@ from .tensorflow_graphs import Library, node_of, prefixes, with_port
 
 # TensorFlow wants these wired directly to each other.
 _WIRING = ("Enter", "Merge", "Switch", "LoopCond", "NextIteration")
+# Known by op, since an export leaves out `parallel_iterations` where it has its default.
+_LOOPS = ("While", "StatelessWhile", "Enter", "RefEnter")
 _OPAQUE = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
 
@@ -44,7 +46,7 @@ class Taps:
                     deeper[caller][rest] = full_name
         for node in nodes.values():
             node.input[:] = [renamed.get(name if function else with_port(name), name) for name in node.input]
-            if "parallel_iterations" in node.attr:  # so that taps fire in the order of the iterations
+            if node.op in _LOOPS:  # so that taps fire in the order of the iterations
                 node.attr["parallel_iterations"].i = 1
         for caller, inner in deeper.items():
             taken = {name[len(caller) + 1 :] for name in nodes if name.startswith(f"{caller}/")}

@@ -80,35 +80,16 @@ class KerasRunner(Runner):
         return {name: found[tensor] for name, tensor in self.job["outputs"].items()}
 
     def _load(self) -> Any:
-        objects, from_config = self._objects, tf_keras.layers.Lambda.from_config
-        lambdas: list[str] = []  # those that are being built
-        refusals: list[str] = []
-
-        def build_lambda(config: dict[str, Any], custom_objects: Any = None) -> Any:
-            if config["name"] in objects:
-                config = {**config, "function": objects[config["name"]], "function_type": "raw"}
-                if config.get("output_shape_type") == "lambda":  # Keras can work it out.
-                    config.update(output_shape=None, output_shape_type="raw")
-            lambdas.append(config["name"])
-            layer = from_config(config, custom_objects)
-            lambdas.pop()
-            return layer
-
-        def refuse_code(*_: Any, **__: Any) -> None:
-            refusals.append(f"Lambda {lambdas[-1]!r}" if lambdas else "a layer")
-            raise RefusalError
-
+        code = _StoredCode(self._objects, self.job["trust_lambdas"])
+        # The loader lacks some of Keras's own layers, such as SpectralNormalization.
+        built_in = {name: item for name, item in vars(tf_keras.layers).items() if isinstance(item, type)}
         try:
-            with ExitStack() as patches:
-                patches.enter_context(mock.patch.object(tf_keras.layers.Lambda, "from_config", build_lambda))
-                if not self.job["trust_lambdas"]:
-                    # All stored code is unmarshalled here, also that of cell wrappers and of lambdas in any config.
-                    patches.enter_context(mock.patch.object(generic_utils, "func_load", refuse_code))
-                return tf_keras.models.load_model(self.job["file"], dict(objects), compile=False)
+            with code.guarded():
+                return tf_keras.models.load_model(self.job["file"], {**built_in, **self._objects}, compile=False)
         except Exception as error:
-            if refusals:
+            if code.refused:  # Keras wraps what a layer raises.
                 raise RefusalError(
-                    f"{refusals[0]} holds Python code, which tf_keras would have to run. Return a TensorFlow function "
+                    f"{code.refused} holds Python code, which tf_keras would have to run. Return a TensorFlow function "
                     f"under the Lambda's name {_IN_RULES}, or pass --trust-lambdas if you trust the file."
                 ) from error
             if unknown := re.search(r"Unknown ([\w ]+): '?([^'\s]+?)'?\.", str(error)):
@@ -117,6 +98,38 @@ class KerasRunner(Runner):
                     f"Return it under that name {_IN_RULES}."
                 ) from error
             raise
+
+
+class _StoredCode:
+    """Gives each Lambda the user's function of its name. What the file holds or names runs only if it is trusted."""
+
+    def __init__(self, functions: dict[str, Any], is_trusted: bool) -> None:
+        self.refused = ""
+        self._functions, self._is_trusted = functions, is_trusted
+        self._from_config = tf_keras.layers.Lambda.from_config
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.object(tf_keras.layers.Lambda, "from_config", self._build_lambda))
+            if not self._is_trusted:
+                # All bytecode is unmarshalled here, also that of cell wrappers and of a lambda in any other config.
+                patches.enter_context(mock.patch.object(generic_utils, "func_load", self._refuse_bytecode))
+            yield
+
+    def _build_lambda(self, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        name = config["name"]
+        if name in self._functions:  # Keras can work out the shape.
+            own = {"function": self._functions[name], "output_shape": None}
+            config = {**config, **own, "function_type": "raw", "output_shape_type": "raw"}
+        if not self._is_trusted and (name not in self._functions or config.get("mask_type", "raw") != "raw"):
+            self.refused = f"Lambda {name!r}"
+            raise RefusalError
+        return self._from_config(config, custom_objects)
+
+    def _refuse_bytecode(self, *_: Any, **__: Any) -> None:
+        self.refused = "a layer's config"
+        raise RefusalError
 
 
 def _user_objects(functions: dict[str, str], import_paths: list[str]) -> dict[str, Any]:

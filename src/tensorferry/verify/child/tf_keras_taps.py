@@ -26,16 +26,17 @@ class _Frame:
     def __init__(self, model: Any, prefix: str) -> None:
         self.prefix = prefix
         self._model = model
-        self._waiting: dict[int, list[Any]] | None = None
+        self._waiting: dict[int, list[Any]] = defaultdict(list)  # by layer: its nodes that have yet to run
+        self._own: set[int] = set()
 
     def next_call(self, layer: Any) -> tuple[str, Any]:
         """Its name and its node. Keras runs a shared layer's nodes by depth, but numbers them as they were made."""
-        if self._waiting is None:  # not before, since a Sequential may build its graph anew when it is called
-            self._waiting, by_depth = defaultdict(list), self._model._nodes_by_depth
+        if not self._own:  # not before, since a Sequential may build its graph anew when it is called
+            by_depth = self._model._nodes_by_depth
             for depth in sorted(by_depth, reverse=True):
                 for node in by_depth[depth]:
                     self._waiting[id(node.layer)].append(node)
-            self._own = {id(node) for nodes in by_depth.values() for node in nodes}
+                    self._own.add(id(node))
         node = self._waiting[id(layer)].pop(0)
         number = [id(other) for other in layer.inbound_nodes if id(other) in self._own].index(id(node))
         return self.prefix + layer.name + (f"@{number}" if number else ""), node
@@ -70,10 +71,12 @@ class Taps:
             yield
 
     def _call(self, layer: Any, run: Any) -> Any:
-        frame = self._frames[-1] if self._frames else None
-        name, node = frame.next_call(layer) if frame else ("", None)
+        if not self._frames or (frame := self._frames[-1]) is None:  # the whole model
+            with self._inside(_Frame(layer, "")):
+                return run()
+        name, node = frame.next_call(layer)
         if type(layer) in (Functional, tf_keras.Sequential):
-            with self._inside(_Frame(layer, name and f"{name}/")):
+            with self._inside(_Frame(layer, f"{name}/")):
                 return run()
         with self._inside(None):
             result = run() if name in self._needed else tf.nest.map_structure(stand_in, node.outputs)

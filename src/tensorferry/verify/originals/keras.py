@@ -37,12 +37,17 @@ class KerasOriginal(Original):
         return not set(self._fed) <= set(self._own_inputs)
 
     def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
+        needed = {call.name: call.layer.type for call in self._calls}
         files = [file.resolve() for file in settings.rules]
+        layer_calls = (call for call in self._model.by_name.values() if call.results is None)
+        is_whole = set(self._fed) == set(self._own_inputs) and set(self._returned) == set(self._own_outputs)
+        # What the outputs do not need, such as a loss, has not been converted, and does not run either.
+        unneeded = {call.name for call in layer_calls if call.layer.kind != "InputLayer"} - needed.keys()
         return {
             "model_inputs": self._own_inputs,
             "model_outputs": self._own_outputs,
-            "is_cut": set(self._fed) != set(self._own_inputs) or set(self._returned) != set(self._own_outputs),
-            "ops": {call.name: call.layer.type for call in self._calls},
+            "is_cut": not is_whole or bool(unneeded),
+            "ops": needed,
             "trust_lambdas": settings.trust_lambdas,
             "object_functions": {str(file): source for file in files if (source := _objects_function(file))},
             "import_paths": [*(str(file.parent) for file in files), os.getcwd()],

@@ -1,22 +1,22 @@
 """An ONNX file."""
 
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 # First, as it says how to install onnx.
 from tensorferry.frontends.onnx.interface import Interface  # isort: skip
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, StringStringEntryProto, TensorProto, helper
 
 from tensorferry.errors import UnsupportedError
 from tensorferry.formats.onnx_files import read_model
 from tensorferry.frontends.onnx.reader import naming_file
-from tensorferry.frontends.onnx.structure import walk
+from tensorferry.frontends.onnx.structure import OnnxNode
 from tensorferry.frontends.onnx.types import encode_type
 from tensorferry.verify import runtimes
 from tensorferry.verify.originals import Manifest, Original, Settings, names
-from tensorferry.verify.originals.onnx_taps import EXCHANGED_TYPES, add_taps
+from tensorferry.verify.originals.onnx_taps import EXCHANGED_TYPES, add_taps, graphs_in
 
 
 class ONNXOriginal(Original):
@@ -24,47 +24,46 @@ class ONNXOriginal(Original):
 
     def __init__(self, path: Path) -> None:
         self.path, self._model = path, read_model(path)
+        nodes = ((prefix, node) for graph, prefix in graphs_in(self._model.graph) for node in graph.node)
+        self._makers = {prefix + name: node for prefix, node in nodes for name in node.output}
 
     def files(self) -> list[Path]:
-        bodies = [
-            self._interface.body,
-            *(body for node in walk(self._interface.nodes) for body in node.bodies.values()),
-        ]
-        stored = [
-            *(getattr(tensor, "values", tensor) for body in bodies for tensor in body.initializers.values()),
-            *(attribute.t for body in bodies for node in body.nodes for attribute in node.proto.attribute),
-        ]
-        external = (tensor for tensor in stored if tensor.data_location == TensorProto.EXTERNAL)
-        places = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
-        # Whether a place may be read is for the conversion and ONNX Runtime to say.
-        inside = [
-            self.path.parent / place for place in sorted(places) if not os.path.isabs(place) and ".." not in place
-        ]
-        return [self.path, *filter(Path.is_file, inside)]
+        data = {self.path.parent / entry.value for entry in _data_locations(self._model)}
+        return [self.path, *sorted(filter(Path.is_file, data))]
 
     def bind(self, manifest: Manifest) -> None:
         with naming_file(self.path):
             self._interface = Interface(self._model, names(manifest, "inputs"), names(manifest, "outputs"))
             self._interface.refuse_missing_values()
-        self._makers = {name: node for node in walk(self._interface.nodes) for name in node.outputs}
 
     def is_fed_midway(self) -> bool:
         return any(name in self._interface.body.makers for name in self._interface.inputs)
 
     def nodes(self, tensors: list[str]) -> dict[str, str]:
-        return {tensor: self._makers[tensor].name for tensor in tensors if tensor in self._makers}
+        return {tensor: OnnxNode(self._makers[tensor]).name for tensor in tensors if tensor in self._makers}
 
     def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
         self._refuse_odd_boundary(manifest)
         interface, model = self._interface, self._cut()
+        data_folder = self._follow_links(model)
         plain, tapped = Path(os.path.abspath(self.path)), scratch / "tapped.onnx"
         if set(interface.inputs) != set(interface.body.inputs) or set(interface.outputs) != set(interface.body.outputs):
             plain = scratch / "cut.onnx"
             plain.write_bytes(model.SerializeToString())
         logs = add_taps(model, tensors)
         tapped.write_bytes(model.SerializeToString())
-        ops = {tensor: self._makers[tensor].op for tensor in tensors if tensor in self._makers}
-        return {"plain": str(plain), "tapped": str(tapped), "logs": logs, "ops": ops}
+        ops = {tensor: OnnxNode(self._makers[tensor]).op for tensor in tensors if tensor in self._makers}
+        return {"plain": str(plain), "tapped": str(tapped), "data_folder": str(data_folder), "logs": logs, "ops": ops}
+
+    def _follow_links(self, model: ModelProto) -> Path:
+        """The folder of the copy's external data. A download cache links a model and its data into one store."""
+        store, entries = self.path.resolve().parent, _data_locations(model)
+        files = [(self.path.parent / entry.value).resolve() for entry in entries]
+        if not all(file.is_relative_to(store) for file in files):
+            return self.path.parent.resolve()
+        for entry, file in zip(entries, files, strict=True):
+            entry.value = file.relative_to(store).as_posix()
+        return store
 
     def _refuse_odd_boundary(self, manifest: Manifest) -> None:
         for role in ("input", "output"):
@@ -87,7 +86,7 @@ class ONNXOriginal(Original):
         graph = model.graph
         declared = {info.name: info for info in self._model.graph.input if info.name in interface.body.inputs}
         for field in ("node", "input", "output", "value_info"):
-            graph.ClearField(field)  # type: ignore[arg-type]
+            graph.ClearField(field)
         graph.node.extend(node.proto for node in interface.nodes)
         for node in graph.node:  # One may be needed for its other outputs.
             node.output[:] = [f"{name}/tensorferry_unused" if name in fed else name for name in node.output]
@@ -100,3 +99,16 @@ class ONNXOriginal(Original):
         for name in interface.outputs:
             graph.output.add(name=name)
         return model
+
+
+def _data_locations(model: ModelProto) -> list[StringStringEntryProto]:
+    """Without those that point out of the model's folder, which ONNX Runtime refuses."""
+    graphs = [graph for graph, _ in graphs_in(model.graph)]
+    stored = [
+        *(tensor for graph in graphs for tensor in graph.initializer),
+        *(tensor.values for graph in graphs for tensor in graph.sparse_initializer),
+        *(attribute.t for graph in graphs for node in graph.node for attribute in node.attribute),
+    ]
+    external = (tensor for tensor in stored if tensor.data_location == TensorProto.EXTERNAL)
+    entries = (entry for tensor in external for entry in tensor.external_data if entry.key == "location")
+    return [entry for entry in entries if not (place := PurePath(entry.value)).anchor and ".." not in place.parts]

@@ -5,13 +5,22 @@ hands outwards. A log is two vectors: the values of all its entries, and each en
 opset, and for shapes that change from one iteration to the next.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
 
 from tensorferry.formats.onnx_tensors import element_code
 from tensorferry.frontends.onnx.definitions import opsets_of
@@ -25,9 +34,26 @@ EXCHANGED_TYPES = (
 _FIRST_PLAIN_SCAN = 9  # Before this opset, Scan has a batch axis.
 
 
+class Scoped(NamedTuple):
+    """A graph, and what the manifest puts before the names of its tensors. Two subgraphs may use the same names."""
+
+    graph: GraphProto
+    prefix: str
+
+
+class _Block(NamedTuple):
+    around: GraphProto
+    node: NodeProto
+    body: GraphProto
+    other_bodies: list[GraphProto]
+
+
 class _Vector(NamedTuple):
     name: str
     element: int
+
+    def declared(self, name: str = "") -> ValueInfoProto:
+        return helper.make_tensor_value_info(name or self.name, self.element, [None])
 
 
 _Logs = dict[str, list[_Vector]]  # by tensor: its values and its shapes
@@ -37,95 +63,87 @@ def add_taps(model: ModelProto, tensors: list[str]) -> dict[str, list[str]]:
     """Edit the model in place. Return the two outputs that hold the log of each tensor in a subgraph."""
     graph = model.graph
     direct = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
-    logs = _Tapper(model, tensors).logs_of_blocks(graph) if len(list(_graphs(graph))) > 1 else {}
+    has_subgraphs = any(_bodies(node, "") for node in graph.node)
+    logs = _Tapper(model, tensors).logs_of_blocks(graph, "") if has_subgraphs else {}
     outputs = {tensor: [vector.name for vector in log] for tensor, log in logs.items()}
     for name in (*filter(direct.__contains__, tensors), *(name for pair in outputs.values() for name in pair)):
         graph.output.add(name=name)
     return outputs
 
 
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
+def graphs_in(graph: GraphProto, prefix: str = "") -> Iterator[Scoped]:
+    yield Scoped(graph, prefix)
     for node in graph.node:
-        for body in _bodies(node):
-            yield from _graphs(body)
+        for body in _bodies(node, prefix):
+            yield from graphs_in(*body)
 
 
-def _bodies(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+def _bodies(node: NodeProto, prefix: str) -> list[Scoped]:
+    block = next(filter(None, node.output), "")
+    return [Scoped(a.g, f"{prefix}{block}/{a.name}/") for a in node.attribute if a.type == AttributeProto.GRAPH]
 
 
 class _Tapper:
     def __init__(self, model: ModelProto, tensors: list[str]) -> None:
         self._main, self._numbers = model.graph, count()
-        self._blocks = ["If", "Loop"] + ["Scan"] * (opsets_of(model).get("", 0) >= _FIRST_PLAIN_SCAN)
-        inferred = list(_graphs(shape_inference.infer_shapes(model).graph))
-        types = {x.name: x.type.tensor_type.elem_type for g in inferred for x in (*g.value_info, *g.output)}
-        # Two subgraphs may use the same name, and then nothing says which is meant.
-        makers = Counter(name for graph in inferred for node in graph.node for name in node.output)
+        self._ways_out = {"If": self._out_of_branch, "Loop": self._out_of_loop}
+        if opsets_of(model).get("", 0) >= _FIRST_PLAIN_SCAN:
+            self._ways_out["Scan"] = self._out_of_scan
+        types = {
+            prefix + info.name: info.type.tensor_type.elem_type
+            for graph, prefix in graphs_in(shape_inference.infer_shapes(model).graph)
+            for info in (*graph.value_info, *graph.output)
+        }
         exchanged = set(map(element_code, EXCHANGED_TYPES))
-        self._elements = {name: types[name] for name in tensors if makers[name] == 1 and types.get(name) in exchanged}
+        self._elements = {name: types[name] for name in tensors if types.get(name) in exchanged}
         self._flat = self._constant(np.array([-1], np.int64))
 
-    def logs_of_blocks(self, graph: GraphProto) -> _Logs:
+    def logs_of_blocks(self, graph: GraphProto, prefix: str) -> _Logs:
         logs: _Logs = {}
         for node in list(graph.node):
-            if not domain_of(node.domain) and node.op_type in self._blocks:
-                hand_out = {"If": self._out_of_branch, "Loop": self._out_of_loop, "Scan": self._out_of_scan}
-                logs |= hand_out[node.op_type](graph, node)
+            if not domain_of(node.domain) and node.op_type in self._ways_out:
+                bodies = _bodies(node, prefix)
+                for body in bodies:
+                    for tensor, log in self._logs_of_body(*body).items():
+                        block = _Block(graph, node, body.graph, [other.graph for other in bodies if other is not body])
+                        logs[tensor] = [x._replace(name=self._ways_out[node.op_type](block, x)) for x in log]
         return logs
 
-    def _logs_of_body(self, body: GraphProto) -> _Logs:
-        own = [name for node in body.node for name in node.output if name in self._elements]
-        logs = self.logs_of_blocks(body)
+    def _logs_of_body(self, body: GraphProto, prefix: str) -> _Logs:
+        own = [name for node in body.node for name in node.output if prefix + name in self._elements]
+        logs = self.logs_of_blocks(body, prefix)
         for name in own:
             sizes = self._add(body, "Shape", name)
             shapes = self._add(body, "Concat", self._add(body, "Shape", sizes), sizes, axis=0)
             values = self._add(body, "Reshape", name, self._flat)
-            logs[name] = [_Vector(values, self._elements[name]), _Vector(shapes, TensorProto.INT64)]
+            logs[prefix + name] = [_Vector(values, self._elements[prefix + name]), _Vector(shapes, TensorProto.INT64)]
         return logs
 
-    def _out_of_branch(self, graph: GraphProto, node: NodeProto) -> _Logs:
-        logs: _Logs = {}
-        arms = _bodies(node)
-        for taken, other in (arms, arms[::-1]):
-            for tensor, log in self._logs_of_body(taken).items():
-                for vector in log:
-                    _declare(taken.output, vector)
-                    _declare(other.output, vector._replace(name=self._add(other, "Identity", self._empty(vector))))
-                    node.output.append(self._name())
-                    logs.setdefault(tensor, []).append(vector._replace(name=node.output[-1]))
-        return logs
+    def _out_of_branch(self, block: _Block, vector: _Vector) -> str:
+        block.body.output.append(vector.declared())
+        for other in block.other_bodies:
+            other.output.append(vector.declared(self._add(other, "Identity", self._empty(vector))))
+        block.node.output.append(name := self._name())
+        return name
 
-    def _out_of_loop(self, graph: GraphProto, node: NodeProto) -> _Logs:
-        """Each vector is one more variable of the loop, to which an iteration appends."""
-        logs: _Logs = {}
-        (body,) = _bodies(node)
-        for tensor, log in self._logs_of_body(body).items():
-            for vector in log:
-                place, before, after = len(body.input) - 2, self._name(), self._name()
-                _declare(body.input, vector._replace(name=before))
-                joined = self._add(body, "Concat", before, vector.name, axis=0)
-                body.output.insert(place + 1, helper.make_tensor_value_info(joined, vector.element, [None]))
-                node.input.extend([""] * (place + 2 - len(node.input)) + [self._empty(vector)])
-                node.output.insert(place, after)
-                logs.setdefault(tensor, []).append(vector._replace(name=after))
-        return logs
+    def _out_of_loop(self, block: _Block, vector: _Vector) -> str:
+        """The vector is one more variable of the loop, to which each iteration appends."""
+        node, body = block.node, block.body
+        place = len(body.input) - 2  # The counter and the condition come first, and scan outputs follow.
+        node.input.extend([""] * (place + 2 - len(node.input)) + [self._empty(vector)])
+        body.input.append(vector.declared(before := self._name()))
+        body.output.insert(place + 1, vector.declared(self._add(body, "Concat", before, vector.name, axis=0)))
+        node.output.insert(place, name := self._name())
+        return name
 
-    def _out_of_scan(self, graph: GraphProto, node: NodeProto) -> _Logs:
+    def _out_of_scan(self, block: _Block, vector: _Vector) -> str:
         """A scan's variables cannot grow, so the vectors of its iterations are stacked."""
-        logs: _Logs = {}
-        (body,) = _bodies(node)
-        for tensor, log in self._logs_of_body(body).items():
-            for vector in log:
-                _declare(body.output, vector)
-                node.output.append(self._name())
-                for attribute in node.attribute:
-                    if attribute.name in ("scan_output_axes", "scan_output_directions"):
-                        attribute.ints.append(0)
-                flat = self._add(graph, "Reshape", node.output[-1], self._flat)
-                logs.setdefault(tensor, []).append(vector._replace(name=flat))
-        return logs
+        block.body.output.append(vector.declared())
+        block.node.output.append(stacked := self._name())
+        for attribute in block.node.attribute:
+            if attribute.name in ("scan_output_axes", "scan_output_directions"):
+                attribute.ints.append(0)
+        return self._add(block.around, "Reshape", stacked, self._flat)
 
     def _name(self) -> str:
         return f"tensorferry_tap_{next(self._numbers)}"
@@ -140,7 +158,3 @@ class _Tapper:
 
     def _empty(self, like: _Vector) -> str:
         return self._constant(np.empty(0, helper.tensor_dtype_to_np_dtype(like.element)))
-
-
-def _declare(values: Any, vector: _Vector) -> None:
-    values.append(helper.make_tensor_value_info(vector.name, vector.element, [None]))

@@ -10,6 +10,7 @@ from tensorferry.formats.model_files import open_model
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph
 from tensorferry.frontends.tensorflow.interface import choose_interface
 from tensorferry.frontends.tensorflow.reader import naming_file
+from tensorferry.frontends.tensorflow.refusals import refuse_outside_effects
 from tensorferry.verify import runtimes
 from tensorferry.verify.originals import Manifest, Original, Settings, names
 
@@ -31,7 +32,7 @@ class TensorFlowOriginal(Original):
 
     def bind(self, manifest: Manifest) -> None:
         source = manifest["source"]
-        meta_graph = self._model.select(source["tags"] or None)
+        meta_graph = self._meta_graph = self._model.select(source["tags"] or None)
         with naming_file(self._model):
             chosen = source["signature"], names(manifest, "inputs"), names(manifest, "outputs")
             found = choose_interface(FlatGraph(meta_graph), meta_graph, *chosen)
@@ -42,6 +43,9 @@ class TensorFlowOriginal(Original):
         source["tags"] = sorted(meta_graph.meta_info_def.tags)
 
     def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
+        returned, fed = ([port["tensor"] for port in manifest[role]] for role in ("outputs", "inputs"))
+        with naming_file(self._model):
+            refuse_outside_effects(self._meta_graph, returned, fed)
         checkpoint = self._model.checkpoint
         return {
             "kind": self._model.kind,
