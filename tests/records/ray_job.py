@@ -31,11 +31,13 @@ def read_through_a_killed_worker(folder):
             doomed.write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGKILL)
         node = ray.get_runtime_context().get_node_id()
-        return table.drop_columns("payload").append_column("node", pa.array([node] * len(table)))
+        return table.append_column("node", pa.array([node] * len(table)))
 
     dataset = read_ray(folder / "shards", override_num_blocks=4)
     schema = str(dataset.schema().base_schema)
-    rows = dataset.map_batches(note_place, batch_format="pyarrow", batch_size=None).take_all()
+    placed = dataset.map_batches(note_place, batch_format="pyarrow", batch_size=None)
+    tables = placed.iter_batches(batch_format="pyarrow", batch_size=None)
+    rows = [row for table in tables for row in table.drop_columns("payload").to_pylist()]
     return {"schema": schema, "rows": rows, "killed": doomed.exists()}
 
 

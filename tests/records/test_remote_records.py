@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shutil
 from itertools import islice
 
 import fsspec
@@ -177,6 +178,19 @@ def test_a_tfds_folder(s3, root):
     with http_server(root) as web:
         assert tfds_info(f"{web.url}/bucket/set/1.0.0?token=1").labels == {"id": ["zero", "one"]}
         assert ids(read_tfds(f"{web.url}/bucket/set/1.0.0")) == EVERY
+
+
+def test_side_files_of_a_tfds_folder_as_users_get_them(root, tmp_path):
+    folder = shutil.copytree(root / "bucket/set/1.0.0", tmp_path / "copy")
+    (folder / "id.labels.txt").write_bytes(b"\xef\xbb\xbfzero\rone\r\n")
+    assert tfds_info(folder).labels == {"id": ["zero", "one"]}
+    (folder / "id.labels.txt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(TensorferryError, match="git lfs pull"):
+        tfds_info(folder)
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace('"set"', '"../set"'))
+    with pytest.raises(TensorferryError, match="leads out of the folder"):
+        read_tfds(folder)
 
 
 def test_a_data_set_in_workers_and_resumed_from_a_local_copy(s3, root):

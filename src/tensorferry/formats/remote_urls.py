@@ -26,7 +26,17 @@ _PACKAGES = {
     "paramiko": ("sftp", "ssh"),
     "pyarrow": ("hdfs",),
 }
-_VERSION_KEYS = ("etag", "generation", "blob_id", "last-modified", "last_modified", "mtime", "modify", "created")
+_VERSION_KEYS = (
+    "etag",
+    "generation",
+    "blob_id",
+    "lastmodified",
+    "last-modified",
+    "last_modified",
+    "mtime",
+    "modify",
+    "created",
+)
 _PASSING_STATUSES = (408, 429)
 
 _QUESTION_ATTEMPTS = 3

@@ -1,4 +1,4 @@
-"""Arrow arrays over the core's buffers. No value becomes a Python object, and few are copied."""
+"""Arrow arrays from the core's buffers. No value becomes a Python object."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,8 @@ TYPES = {"bytes": pa.binary(), "float32": pa.float32(), "int64": pa.int64()}
 
 def values_array(values: Any, dtype: str) -> pa.Array:
     if dtype != "bytes":
-        return pa.Array.from_buffers(TYPES[dtype], len(values), [None, pa.py_buffer(values)])
+        # The core's buffer can be far larger than its values, and tables are kept for long.
+        return pa.Array.from_buffers(TYPES[dtype], len(values), [None, pa.py_buffer(values.copy())])
     data, offsets = values
     return pa.Array.from_buffers(TYPES[dtype], len(offsets) - 1, [None, _narrow(offsets), pa.py_buffer(data)])
 

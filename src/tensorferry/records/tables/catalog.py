@@ -56,6 +56,7 @@ def survey(selection: Selection, *, skips: bool = False, progress: Progress | No
         while (again := _learn(catalog, source, group)) is not None:
             group = again
         source.damage.report()
+    source.pool.close()
     return catalog
 
 

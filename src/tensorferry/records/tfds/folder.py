@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
+from tensorferry.formats.file_kinds import refuse_failed_download
 from tensorferry.formats.remote_files import read_whole
 from tensorferry.formats.remote_urls import DeniedError, MissingError, Url, locate
 from tensorferry.records.paths import PathLike, Paths, inside, is_file, require_shards
@@ -67,7 +69,7 @@ class Folder:
         for leaf in self.leaves:
             file = inside(self.path, "-".join(part.replace("/", ".") for part in leaf.path) + ".labels.txt")
             if leaf.has_labels and is_file(file):
-                labels[leaf.name] = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
+                labels[leaf.name] = [line.strip() for line in re.split(r"[\r\n]", _read_text(file)) if line.strip()]
         return labels
 
     def select(self, split: str) -> Selection:
@@ -102,7 +104,13 @@ class Folder:
         index, total = (f"{number:0{max(len(str(count)), 5)}d}" for number in (shard, count))
         values = {"DATASET": self.name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
         values |= {"SHARD_INDEX": index, "NUM_SHARDS": total, "SHARD_X_OF_Y": f"{index}-of-{total}"}
-        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._templates[split])
+        name = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._templates[split])
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise FormatError(
+                f"{inside(self.path, INFO_NAME)} names a shard, {name!r}, that leads out of the folder. "
+                "Correct its name or filepathTemplate."
+            )
+        return name
 
     @contextmanager
     def _json(self, name: str) -> Iterator[Any]:
@@ -125,7 +133,10 @@ def _shard_lengths(split: dict[str, Any]) -> list[int]:
 
 def _read_text(file: str) -> str:
     try:
-        return read_whole(file).decode("utf-8-sig")
+        content = read_whole(file)
+        if content and not isinstance(file, Url):
+            refuse_failed_download(Path(file))
+        return content.decode("utf-8-sig")
     except OSError as error:
         advice = "TFDS writes it beside the shards; without it, `read_examples` gives what they store."
         raise FormatError(f"{file} cannot be read: {error.strerror}. {advice}") from error
