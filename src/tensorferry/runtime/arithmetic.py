@@ -64,6 +64,11 @@ def float_sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, x.sign())
 
 
+def round_half_away(x: Tensor) -> Tensor:
+    whole = x.trunc()
+    return whole + torch.where((x - whole).abs() >= 0.5, x.sign(), 0)
+
+
 def shift_left(x: Tensor, y: Tensor, bits: int) -> Tensor:
     return x << y.clamp(0, bits - 1)
 

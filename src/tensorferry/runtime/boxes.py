@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
+
 _BOX_COLOURS = (
     (1, 1, 0, 1),
     (0, 0, 1, 1),
@@ -23,7 +25,7 @@ _BOX_COLOURS = (
 
 def _overlap_finder(boxes: Tensor) -> Callable[[Tensor], Tensor]:
     """For lists of boxes, a function from one position in each list to that box's intersection over union with all."""
-    boxes = boxes.detach().float() if boxes.element_size() < 4 else boxes.detach()
+    boxes = widened(boxes.detach())
     low, high = torch.minimum(boxes[..., :2], boxes[..., 2:]), torch.maximum(boxes[..., :2], boxes[..., 2:])
     (top, left), (bottom, right) = (corner.movedim(-1, 0).contiguous() for corner in (low, high))
     area = (bottom - top) * (right - left)

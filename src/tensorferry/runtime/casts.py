@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 
+def widened(x: Tensor) -> Tensor:
+    """Narrow numbers as float32: they round too soon in a long computation, and many kernels lack them."""
+    return x.float() if x.element_size() < 4 else x
+
+
 def to_complex(x: Tensor) -> Tensor:
     return torch.complex(x, torch.zeros_like(x))
 

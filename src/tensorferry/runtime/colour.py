@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
+
 
 def rgb_to_hsv(x: Tensor) -> Tensor:
     red, green, blue = x.unbind(-1)
@@ -26,13 +28,13 @@ def hsv_to_rgb(x: Tensor) -> Tensor:
 
 
 def adjust_hue(x: Tensor, delta: Tensor | float) -> Tensor:
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     low, high = wide.amin(-1, keepdim=True), wide.amax(-1, keepdim=True)
     return (low + (high - low) * _pure_colour((rgb_to_hsv(wide)[..., 0] + delta) % 1)).to(x.dtype)
 
 
 def adjust_saturation(x: Tensor, factor: Tensor | float) -> Tensor:
-    hue, saturation, value = rgb_to_hsv(x.float() if x.element_size() < 4 else x).unbind(-1)
+    hue, saturation, value = rgb_to_hsv(widened(x)).unbind(-1)
     return hsv_to_rgb(torch.stack([hue, (saturation * factor).clamp(0, 1), value], -1)).to(x.dtype)
 
 

@@ -5,47 +5,43 @@ import math
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
-
-
-def _at_least_float32(x: Tensor) -> Tensor:
-    """LAPACK has no 16-bit floats."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cholesky(x: Tensor) -> Tensor:
     """NaN for a matrix that is not positive definite."""
-    factor, failure = torch.linalg.cholesky_ex(_at_least_float32(x))
+    factor, failure = torch.linalg.cholesky_ex(widened(x))
     return torch.where(failure[..., None, None] != 0, math.nan, factor).tril().to(x.dtype)
 
 
 def determinant(x: Tensor) -> Tensor:
-    result: Tensor = torch.linalg.det(_at_least_float32(x))
+    result: Tensor = torch.linalg.det(widened(x))
     return result.to(x.dtype)
 
 
 def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
-    sign, logarithm = torch.linalg.slogdet(_at_least_float32(x))
+    sign, logarithm = torch.linalg.slogdet(widened(x))
     return sign.to(x.dtype), logarithm.to(x.dtype)
 
 
 def matrix_inverse(x: Tensor, adjoint: bool = False) -> Tensor:
     result: Tensor
-    result, failure = torch.linalg.inv_ex(_at_least_float32(x.mH if adjoint else x))
+    result, failure = torch.linalg.inv_ex(widened(x.mH if adjoint else x))
     check((failure == 0).all(), "the matrix is not invertible")
     return result.to(x.dtype)
 
 
 def matrix_solve(matrix: Tensor, rhs: Tensor, adjoint: bool = False) -> Tensor:
     result: Tensor
-    result, failure = torch.linalg.solve_ex(_at_least_float32(matrix.mH if adjoint else matrix), _at_least_float32(rhs))
+    result, failure = torch.linalg.solve_ex(widened(matrix.mH if adjoint else matrix), widened(rhs))
     check((failure == 0).all(), "the matrix is not invertible")
     return result.to(rhs.dtype)
 
 
 def triangular_solve(matrix: Tensor, rhs: Tensor, lower: bool = True, adjoint: bool = False) -> Tensor:
-    wide = _at_least_float32(matrix.mH if adjoint else matrix)
-    result: Tensor = torch.linalg.solve_triangular(wide, _at_least_float32(rhs), upper=lower == adjoint)
+    wide = widened(matrix.mH if adjoint else matrix)
+    result: Tensor = torch.linalg.solve_triangular(wide, widened(rhs), upper=lower == adjoint)
     return result.to(rhs.dtype)
 
 
@@ -61,7 +57,7 @@ def banded_triangular_solve(bands: Tensor, rhs: Tensor, lower: bool = True, adjo
 
 def least_squares(matrix: Tensor, rhs: Tensor, regularizer: Tensor, fast: bool = True) -> Tensor:
     """The solution of least norm. Only the `fast` method, by the normal equations, applies the regularizer."""
-    a, b = _at_least_float32(matrix), _at_least_float32(rhs)
+    a, b = widened(matrix), widened(rhs)
     if not fast:
         solution: Tensor = torch.linalg.pinv(a) @ b
         return solution.to(rhs.dtype)
@@ -91,7 +87,7 @@ def tridiagonal_solve(diagonals: Tensor, rhs: Tensor) -> Tensor:
 
 def lu_factors(x: Tensor) -> tuple[Tensor, Tensor]:
     """Both factors in one matrix, and the order of the rows."""
-    factors, pivots, failure = torch.linalg.lu_factor_ex(_at_least_float32(x))
+    factors, pivots, failure = torch.linalg.lu_factor_ex(widened(x))
     check((failure == 0).all(), "the matrix is not invertible")
     permutation = torch.lu_unpack(factors.detach(), pivots, unpack_data=False)[0].real
     rows = torch.arange(x.shape[-1], device=x.device)
@@ -99,28 +95,28 @@ def lu_factors(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def qr_factors(x: Tensor, full: bool = False) -> tuple[Tensor, Tensor]:
-    q, r = torch.linalg.qr(_at_least_float32(x), "complete" if full else "reduced")
+    q, r = torch.linalg.qr(widened(x), "complete" if full else "reduced")
     return q.to(x.dtype), r.to(x.dtype)
 
 
 def singular_values(x: Tensor) -> Tensor:
     """NaN for a matrix that is not finite."""
     is_finite = x.isfinite().all((-2, -1), keepdim=True)
-    values = torch.linalg.svdvals(_at_least_float32(torch.where(is_finite, x, 0)))
+    values = torch.linalg.svdvals(widened(torch.where(is_finite, x, 0)))
     return torch.where(is_finite[..., 0], values, math.nan).to(x.dtype)
 
 
 def svd_factors(x: Tensor, full: bool = False) -> list[Tensor]:
     """The singular values, U and V. NaN for a matrix that is not finite."""
     is_finite = x.isfinite().all((-2, -1), keepdim=True)
-    u, values, v_adjoint = torch.linalg.svd(_at_least_float32(torch.where(is_finite, x, 0)), full)
+    u, values, v_adjoint = torch.linalg.svd(widened(torch.where(is_finite, x, 0)), full)
     parts = ((values, is_finite[..., 0]), (u, is_finite), (v_adjoint.mH, is_finite))
     return [torch.where(keep, part, math.nan).to(x.dtype) for part, keep in parts]
 
 
 def hermitian_eig(x: Tensor) -> tuple[Tensor, Tensor]:
     """Reads only the lower triangle, which therefore gets the whole gradient."""
-    values, vectors = torch.linalg.eigh(_at_least_float32(x.tril() + x.tril(-1).mH))
+    values, vectors = torch.linalg.eigh(widened(x.tril() + x.tril(-1).mH))
     return values.to(x.dtype), vectors.to(x.dtype)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.convolution import conv
 from tensorferry.runtime.padding import Pairs
 
@@ -37,7 +38,7 @@ def quantize_linear(
 ) -> Tensor:
     """The levels, still as floats. With `limits` they are whole numbers in that range."""
     levels = x / _spread_over(x, scale, axis, block)
-    levels = levels.float() if levels.element_size() < 4 else levels
+    levels = widened(levels)
     levels = levels if limits is None else levels.round()
     if zero_point is not None:
         levels = levels + _spread_over(x, zero_point.to(levels.dtype), axis, block)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
 
 
@@ -14,7 +15,7 @@ def precise_log_softmax(x: Tensor, dim: int) -> Tensor:
     """Keeps the small logarithm of a probability near 1, which torch's rounds to 0."""
     if x.shape[dim] == 0:
         return x
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     largest, place = wide.max(dim, keepdim=True)
     shifted = wide - largest
     return (shifted - shifted.exp().scatter(dim, place, 0).sum(dim, keepdim=True).log1p()).to(x.dtype)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
+
 
 def batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
@@ -25,7 +27,7 @@ def unfused_batch_norm(
 
 def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of each channel."""
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     variance, mean = torch.var_mean(wide, (0, *range(2, x.dim())), correction=0)
     return mean, variance
 
@@ -46,12 +48,12 @@ def updated_moments(x: Tensor, mean: Tensor, variance: Tensor, factor: float) ->
 
 def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     size = 2 * radius + 1
-    return F.local_response_norm(x.float() if x.element_size() < 4 else x, size, alpha * size, beta, bias).to(x.dtype)
+    return F.local_response_norm(widened(x), size, alpha * size, beta, bias).to(x.dtype)
 
 
 def standardize(x: Tensor, start: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Layer norm over the axes from `start` on, with the mean and the reciprocal of the standard deviation."""
-    wide, dims = x.float() if x.element_size() < 4 else x, tuple(range(x.dim()))[start:]
+    wide, dims = widened(x), tuple(range(x.dim()))[start:]
     mean = wide.mean(dims, keepdim=True)
     scale = torch.rsqrt((wide - mean).square().mean(dims, keepdim=True) + eps)
     return ((wide - mean) * scale).to(x.dtype), mean, scale

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.padding import Pairs, flat_padding, same_padding
 
 
@@ -49,7 +50,7 @@ def avg_pool(x: Tensor, kernel: int | tuple[int, ...], stride: int | tuple[int, 
     if isinstance(padding, str):
         padding = same_padding(x.shape[2:], kernel, stride)
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.dim() - 3]
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     inside = F.pad(wide.new_ones(1, 1, *x.shape[2:]), flat_padding(padding))
     return (pool(F.pad(wide, flat_padding(padding)), kernel, stride) / pool(inside, kernel, stride)).to(x.dtype)
 

@@ -6,6 +6,7 @@ The order of each product and quotient is TensorFlow's, because a last-bit diffe
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.arithmetic import round_half_away
 from tensorferry.runtime.checks import check
 from tensorferry.runtime.gradients import with_slope
 from tensorferry.runtime.reductions import reduce_max, reduce_min
@@ -23,7 +24,7 @@ def fake_quantize(
     first, last = int(narrow), 2**bits - 1
     width, steps = torch.where(is_unset, 1, high - low).detach(), x.new_full((), last - first)
     step, inverse = width / steps, steps / width
-    zero = _round_away_from_zero((first - low.detach() / step).clamp(first, last))
+    zero = round_half_away((first - low.detach() / step).clamp(first, last))
     least, most = (first - zero) * step, (last - zero) * step
     shifted = x.detach().clamp(max=most).clamp(min=least) - least
     levels = (shifted / step if divide else shifted * inverse) - torch.floor(-least * inverse + 0.5)
@@ -101,11 +102,11 @@ def quantize(
         scale = torch.minimum(_scale_to(first, low), _scale_to(last, high))
         low, high = x.new_full((), first) / scale, x.new_full((), last) / scale
         scaled = x.clamp(low, high) * scale
-        levels = scaled.round() if half_even else _round_away_from_zero(scaled)
+        levels = scaled.round() if half_even else round_half_away(scaled)
     elif mode == "MIN_FIRST":
-        levels = _round_away_from_zero(x * scale) - _round_away_from_zero(low * scale) + first
+        levels = round_half_away(x * scale) - round_half_away(low * scale) + first
     else:
-        levels = _round_away_from_zero((x.clamp(low, high) - low) * scale + first)
+        levels = round_half_away((x.clamp(low, high) - low) * scale + first)
     return levels.clamp(first, last).to(dtype), low.reshape(shape), high.reshape(shape)
 
 
@@ -119,7 +120,7 @@ def dequantize(
         return x * (torch.maximum(low / (first + narrow), high / last) if first else high / last)
     step = (high - low) / (last - first)
     if mode == "MIN_FIRST":
-        low = torch.where(step == 0, low, _round_away_from_zero(low / step) * step)
+        low = torch.where(step == 0, low, round_half_away(low / step) * step)
         return x * step + (low - first * step)
     return (x - first) * step + low
 
@@ -128,7 +129,3 @@ def _scale_to(level: int, limit: Tensor) -> Tensor:
     """The factor that takes the limit to the level, or the largest float if no positive one does."""
     target = limit.new_full((), float(level))
     return torch.where(target * limit > 0, target / limit, torch.finfo(limit.dtype).max)
-
-
-def _round_away_from_zero(x: Tensor) -> Tensor:
-    return x.trunc() + (2 * x.frac()).trunc()

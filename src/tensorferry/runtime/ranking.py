@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorferry.runtime.checks import check
+from tensorferry.runtime.sparse import row_major_order
 
 
 def argmax(x: Tensor, dim: int) -> Tensor:
@@ -107,9 +108,7 @@ def distinct_slices(x: Tensor, dim: int, ascending: bool = True) -> tuple[Tensor
     firsts = torch.zeros_like(counts).scatter_reduce(0, places, positions, "amin", include_self=False)
     if not ascending:
         return distinct, firsts, places, counts
-    order = torch.arange(len(counts), device=x.device)
-    for column in reversed(distinct.detach().movedim(dim, 0).unsqueeze(-1).flatten(1).unbind(1)):
-        order = order[column[order].argsort(stable=True)]
+    order = row_major_order(distinct.detach().movedim(dim, 0).unsqueeze(-1).flatten(1))
     return distinct.index_select(dim, order), firsts[order], order.argsort()[places], counts[order]
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
+
 Axes = int | Sequence[int]
 
 
@@ -64,8 +66,7 @@ def reduce_any(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 
 def euclidean_norm(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     if x.is_floating_point():
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return reduce_sum(wide.square(), dim, keepdim).sqrt().to(x.dtype)
+        return reduce_sum(widened(x).square(), dim, keepdim).sqrt().to(x.dtype)
     total = reduce_sum(x * x.conj(), dim, keepdim)
     return total.sqrt() if x.is_complex() else total.double().sqrt().to(x.dtype)
 
@@ -97,7 +98,7 @@ def all_axes_if_empty(x: Tensor, axes: Sequence[int] = ()) -> list[int]:
 
 def reduce_logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     dims = axis_list(x, dim)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
+    wide = widened(x) if x.is_floating_point() else x.double()
     return wide.logsumexp(dims, keepdim).to(x.dtype) if dims else x
 
 

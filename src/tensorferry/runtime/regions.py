@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.arithmetic import round_half_away
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
 from tensorferry.runtime.padding import Pairs
-from tensorferry.runtime.resize import round_half_away
 
 
 def roi_align(
@@ -30,7 +31,7 @@ def roi_align(
         raise ValueError(f"regions of shape {tuple(regions.shape)} do not fit {len(images)} image numbers")
     check(((images >= 0) & (images < x.shape[0])).all(), "a region names an image that the batch lacks")
     check(regions.isfinite().all(), "a region is not finite")
-    pixels = (x.float() if x.element_size() < 4 else x).permute(0, 2, 3, 1)
+    pixels = widened(x).permute(0, 2, 3, 1)
     corners = regions.to(pixels.dtype) * scale - 0.5 * half_pixel
     starts, extents = corners[:, :2].flip(1), (corners[:, 2:] - corners[:, :2]).flip(1)
     cells = (extents if half_pixel else extents.clamp(min=1)) / extents.new_tensor(size)

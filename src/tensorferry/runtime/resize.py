@@ -11,12 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.arithmetic import round_half_away
 from tensorferry.runtime.checks import check
-
-
-def round_half_away(x: Tensor) -> Tensor:
-    whole = x.trunc()
-    return whole + torch.where((x - whole).abs() >= 0.5, x.sign(), 0)
 
 
 def _resize_step(old: int, new: int, align_corners: bool) -> float:

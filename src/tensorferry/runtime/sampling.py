@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorferry.runtime.arithmetic import divide_uint64
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
 
 
@@ -56,7 +57,7 @@ def parameterized_truncated_normal(
 
 
 def random_gamma(shape: Sequence[int], alpha: Tensor) -> Tensor:
-    wide = alpha.to(torch.promote_types(alpha.dtype, torch.float32))
+    wide = widened(alpha)
     gamma = torch.distributions.Gamma(wide, torch.ones_like(wide), validate_args=False)
     return gamma.rsample(torch.Size(shape)).to(alpha.dtype)
 

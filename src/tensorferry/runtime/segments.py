@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
 
 
@@ -45,7 +46,7 @@ def sparse_segment_reduce(data: Tensor, indexes: Tensor, ids: Tensor, how: str, 
     check(((indexes >= 0) & (indexes < data.shape[0])).all(), "an index is out of range")
     rows = data.index_select(0, indexes)
     if rows.is_floating_point():
-        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        rows = widened(rows)
     return segment_reduce(rows, ids, how, count).to(data.dtype)
 
 

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
+
 
 def _as_signal(x: Tensor) -> Tensor:
     if x.shape[-1] not in (1, 2):
         raise ValueError(f"a signal's last axis must have size 1 or 2, but its shape is {tuple(x.shape)}")
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     return wide[..., 0] if x.shape[-1] == 1 else torch.complex(wide[..., 0], wide[..., 1])
 
 

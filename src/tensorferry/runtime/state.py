@@ -38,15 +38,6 @@ def count_up(variable: Tensor, limit: int) -> Tensor:
     return variable + 1
 
 
-def element_numbers(x: Tensor) -> Tensor:
-    return torch.arange(x.numel(), device=x.device).reshape(x.shape)
-
-
-def with_elements(x: Tensor, numbers: Tensor, values: Tensor) -> Tensor:
-    """`x` with `values` at these `element_numbers`."""
-    return x.flatten().index_put((numbers,), values.expand(numbers.shape)).reshape(x.shape)
-
-
 def with_rows(x: Tensor, indices: Tensor, updates: Tensor, how: str) -> Tensor:
     """`x` with each update applied to its row in turn. A scalar update is for all of them."""
     if updates.dim() and updates.shape != indices.shape + x.shape[1:]:
@@ -68,11 +59,11 @@ def with_rows(x: Tensor, indices: Tensor, updates: Tensor, how: str) -> Tensor:
 
 
 def _updated(old: Tensor, update: Tensor, how: str) -> Tensor:
+    if how == "update":
+        return update
     if how == "div":
         return old / update if old.is_floating_point() or old.is_complex() else old.div(update, rounding_mode="trunc")
-    return (
-        update if how == "update" else {"mul": torch.mul, "min": torch.minimum, "max": torch.maximum}[how](old, update)
-    )
+    return {"mul": torch.mul, "min": torch.minimum, "max": torch.maximum}[how](old, update)
 
 
 def with_slices(x: Tensor, indices: Tensor, updates: Tensor, how: str) -> Tensor:

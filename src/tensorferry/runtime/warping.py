@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.arithmetic import round_half_away
 from tensorferry.runtime.checks import check
-from tensorferry.runtime.resize import round_half_away
 
 
 def _read_pixels(x: Tensor, images: Tensor, rows: Tensor, columns: Tensor, fill: Tensor | float = 0) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorferry.runtime.casts import widened
 from tensorferry.runtime.checks import check
 from tensorferry.runtime.padding import Pairs, flat_padding, same_lower_padding, same_padding
 from tensorferry.runtime.pooling import below_all, sliding_windows
@@ -84,7 +85,7 @@ def window_mean(
     count_include_pad: bool = False,
 ) -> Tensor:
     window, inner = (kernel, stride, dilation, padding, ceil_mode), tuple(range(-len(kernel), 0))
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     counted = _pool_windows(wide.new_ones(1, 1, *x.shape[2:]), *window, fill=int(count_include_pad), fill_beyond=0)
     return (_pool_windows(wide, *window).sum(inner) / counted.sum(inner).clamp(min=1)).to(x.dtype)
 
@@ -98,13 +99,13 @@ def window_norm(
     ceil_mode: bool = False,
     p: int = 2,
 ) -> Tensor:
-    windows = _pool_windows(x.float() if x.element_size() < 4 else x, kernel, stride, dilation, padding, ceil_mode)
+    windows = _pool_windows(widened(x), kernel, stride, dilation, padding, ceil_mode)
     result: Tensor = torch.linalg.vector_norm(windows, p, tuple(range(-len(kernel), 0)))
     return result.to(x.dtype)
 
 
 def plane_norm(x: Tensor, p: int = 2) -> Tensor:
-    wide = x.float() if x.element_size() < 4 else x
+    wide = widened(x)
     result: Tensor = torch.linalg.vector_norm(wide, p, tuple(range(2, x.dim())), keepdim=True)
     return result.to(x.dtype)
 

@@ -4,11 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from tensorferry.frontends.tensorflow.ops import register
+from tensorferry.frontends.tensorflow.ops.number_kinds import INEXACT, REAL
 from tensorferry.graph.targets import declare, elementwise
-from tensorferry.rules import Attr, Dtypes, Input
-from tensorferry.rules.arguments import COMPLEX, FLOATS
-
-REAL = Dtypes(*FLOATS)
+from tensorferry.rules import Attr, Input
 
 register("Relu", elementwise(F.relu), input=Input("features"))
 register("Relu6", elementwise(F.relu6), input=Input("features"))
@@ -17,7 +15,7 @@ register("Elu", elementwise(F.elu), REAL, input=Input("features"))
 register("Selu", elementwise(F.selu), REAL, input=Input("features"))
 register("Softplus", elementwise(F.softplus), REAL, input=Input("features"))
 register("Softsign", elementwise(F.softsign), REAL, input=Input("features"))
-register("Sigmoid", elementwise(torch.sigmoid), Dtypes(*FLOATS, *COMPLEX), input=Input("x"))
-register("Tanh", elementwise(torch.tanh), Dtypes(*FLOATS, *COMPLEX), input=Input("x"))
+register("Sigmoid", elementwise(torch.sigmoid), INEXACT, input=Input("x"))
+register("Tanh", elementwise(torch.tanh), INEXACT, input=Input("x"))
 register("Softmax", declare(torch.softmax, axes=("dim",)), REAL, input=Input("logits"), dim=-1)
 register("LogSoftmax", declare(torch.log_softmax, axes=("dim",)), REAL, input=Input("logits"), dim=-1)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.defined_shapes import broadcast_rank, with_rank
 from tensorferry.frontends.tensorflow.ops.number_kinds import (
     ALL_INTEGERS,
     FITS_INT64,
@@ -14,12 +15,10 @@ from tensorferry.frontends.tensorflow.ops.number_kinds import (
     NUMERIC,
     ORDERED,
     REAL,
-    broadcast_rank,
     from_ordered,
     from_signed,
     ordered,
     signed,
-    with_rank,
 )
 from tensorferry.graph.ir import STRING, Target, Value
 from tensorferry.graph.targets import declare, elementwise
@@ -45,7 +44,7 @@ _ROUNDINGS: dict[str, Target] = {"Floor": torch.floor, "Ceil": torch.ceil, "Roun
 
 _ELEMENTWISE: tuple[Target, ...] = (
     *_ROUNDINGS.values(),
-    *(torch.trunc, torch.fmod, torch.abs, torch.sgn, torch.conj_physical),
+    *(torch.trunc, torch.fmod, torch.abs, torch.sgn),
     *(arithmetic.truncate_div, arithmetic.truncate_mod, arithmetic.integer_power, arithmetic.float_sign),
     *(arithmetic.shift_left, arithmetic.shift_right, arithmetic.shift_uint64, arithmetic.divide_uint64),
 )

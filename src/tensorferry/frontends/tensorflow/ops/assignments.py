@@ -5,19 +5,22 @@ from functools import partial
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import STORABLE, lowering, rule_for
+from tensorferry.frontends.tensorflow.ops import STORABLE, lowering
+from tensorferry.frontends.tensorflow.ops.indexing import strided_key
+from tensorferry.frontends.tensorflow.ops.shapes import shape_vector
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import STRING, Target, Value
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Dtypes, Ignore, Require
 from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES, INTEGERS, ORDINARY
 from tensorferry.rules.op import Op
-from tensorferry.runtime import optimizers, state
+from tensorferry.runtime import optimizers, state, tensor_scatter
 
 UNLOCKED = Ignore("use_locking", "dtype", "T")
 ANYTHING = Dtypes(*STORABLE, "resource")
-NUMERIC = Dtypes(*FLOATS, *COMPLEX, *INTEGERS, "resource")
-MOVABLE = Dtypes(*ORDINARY, *COMPLEX, "resource")
+ARITHMETIC = Dtypes(*FLOATS, *COMPLEX, *INTEGERS, "resource")
+UPDATABLE = Dtypes(*ORDINARY, *COMPLEX, "resource")
+COMPARABLE = Dtypes(*ORDINARY, "resource")
 
 declare(state.assign, effect=True, varies=True, infers=False)
 for _target in (state.with_rows, state.with_slices, state.distinct_rows, state.count_up):
@@ -53,7 +56,7 @@ def assign(op: Op) -> list[Value]:
     return _assign(op, op.input(0), op.input(1))
 
 
-@lowering("AssignAdd AssignSub AssignAddVariableOp AssignSubVariableOp", NUMERIC, UNLOCKED)
+@lowering("AssignAdd AssignSub AssignAddVariableOp AssignSubVariableOp", ARITHMETIC, UNLOCKED)
 def increment(op: Op) -> list[Value]:
     old, update = _current(op, op.input(0)), op.input(1)
     if not (old.sizes is not None and old.sizes == update.sizes) and old.rank != 0:
@@ -77,32 +80,30 @@ def is_initialized(op: Op) -> Value:
 
 @lowering("VariableShape", ANYTHING)
 def variable_shape(op: Op) -> list[Value]:
-    return _apply_rule("Shape", op)
+    return [shape_vector(op, op.input(0))]
 
 
-def _apply_rule(op_type: str, op: Op) -> list[Value]:
-    rule = rule_for(op_type)
-    assert rule is not None
-    result = rule.lower(op)
-    return [result] if isinstance(result, Value) else list(result)
-
-
-@lowering("StridedSliceAssign ResourceStridedSliceAssign", MOVABLE, UNLOCKED)
+@lowering("StridedSliceAssign ResourceStridedSliceAssign", UPDATABLE, UNLOCKED)
 def assign_to_slice(op: Op) -> list[Value]:
     variable = op.input(0)
-    old = _current(op, variable)
-    op.inputs[0], op.input_names["input"] = op.call(state.element_numbers, old), 0
-    (numbers,) = _apply_rule("StridedSlice", op)
-    return _assign(op, variable, op.call(state.with_elements, old, numbers, op.input("value")))
+    new = op.call(tensor_scatter.replace_slice, _current(op, variable), strided_key(op), op.input("value"))
+    return _assign(op, variable, new)
 
 
 def _scatter(function: Target, how: str, op: Op) -> list[Value]:
     return _assign(op, op.input(0), op.call(function, _current(op, op.input(0)), op.input(1), op.input(2), how))
 
 
-for _how in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max"):
-    _dtypes = {"Update": MOVABLE, "Min": Dtypes(*ORDINARY, "resource"), "Max": Dtypes(*ORDINARY, "resource")}
-    _checks = (_dtypes.get(_how, NUMERIC), UNLOCKED, Require("bad_indices_policy", "", "DEFAULT", "ERROR"))
+for _how, _dtypes in (
+    ("Update", UPDATABLE),
+    ("Add", ARITHMETIC),
+    ("Sub", ARITHMETIC),
+    ("Mul", ARITHMETIC),
+    ("Div", ARITHMETIC),
+    ("Min", COMPARABLE),
+    ("Max", COMPARABLE),
+):
+    _checks = (_dtypes, UNLOCKED, Require("bad_indices_policy", "", "DEFAULT", "ERROR"))
     lowering(f"Scatter{_how} ResourceScatter{_how}", *_checks)(partial(_scatter, state.with_rows, _how.lower()))
     if _how not in ("Mul", "Div"):
         _lower = partial(_scatter, state.with_slices, _how.lower())

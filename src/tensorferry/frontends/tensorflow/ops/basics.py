@@ -9,6 +9,7 @@ from tensorferry.frontends.tensorflow.ops import STORABLE, lowering
 from tensorferry.graph.ir import INT, Value
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Dtypes, Ignore
+from tensorferry.rules.arguments import COMPLEX
 from tensorferry.rules.op import Op
 from tensorferry.runtime.checks import check, is_true
 from tensorferry.runtime.layers import dropout
@@ -60,7 +61,7 @@ def hand_on(op: Op) -> Value:
 @lowering("StopGradient PreventGradient", ANYTHING, Ignore("message"))
 def stop_gradient(op: Op) -> Value:
     x: Value = op.input(0)
-    has_gradient = x.is_float or x.dtype in (torch.complex64, torch.complex128)
+    has_gradient = x.is_float or x.dtype in COMPLEX
     return op.call(torch.detach, x) if has_gradient else x
 
 

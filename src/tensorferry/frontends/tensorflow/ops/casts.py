@@ -4,12 +4,13 @@ import operator
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import NUMBERS, lowering, register
-from tensorferry.frontends.tensorflow.ops.number_kinds import INEXACT, as_dtype, with_rank
+from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import INEXACT, MOVABLE, as_dtype
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import elementwise
-from tensorferry.rules import Dtypes, Ignore, Input
+from tensorferry.rules import Ignore, Input
 from tensorferry.rules.arguments import COMPLEX, FLOATS
 from tensorferry.rules.op import Op, dtype_text
 from tensorferry.runtime import casts
@@ -27,7 +28,7 @@ register("ComplexAbs", elementwise(torch.abs), *_PARTS, input=Input(0))
 register("Conj", elementwise(torch.conj_physical), INEXACT, input=Input(0))
 
 
-@lowering("Cast", Dtypes(*NUMBERS))
+@lowering("Cast", MOVABLE)
 def cast(op: Op) -> Value:
     x: Value = op.input(0)
     source, dtype = op.input(0).dtype, op.attr("DstT")
@@ -43,7 +44,7 @@ def cast(op: Op) -> Value:
     return as_dtype(op, x, dtype)
 
 
-@lowering("Bitcast", Dtypes(*NUMBERS))
+@lowering("Bitcast", MOVABLE)
 def bitcast(op: Op) -> Value:
     x: Value = op.input(0)
     source, dtype = op.input(0).dtype, op.attr("type")

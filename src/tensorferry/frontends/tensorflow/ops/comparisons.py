@@ -4,12 +4,9 @@ import operator
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import NUMBERS, lowering, register
-from tensorferry.frontends.tensorflow.ops.number_kinds import (
-    ORDERED,
-    ordered,
-    with_rank,
-)
+from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import MOVABLE, ORDERED, ordered
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import declare, elementwise
@@ -35,7 +32,7 @@ def compare(op: Op) -> Value:
     return op.call(_ORDERINGS[op.type], *(ordered(op, x) for x in op.inputs))
 
 
-@lowering("Equal NotEqual", Dtypes(*NUMBERS))
+@lowering("Equal NotEqual", MOVABLE)
 def equal(op: Op) -> Value:
     x, y = op.inputs
     if op.attr("incompatible_shape_error") or _seem_to_broadcast(x, y):
@@ -57,7 +54,7 @@ def approximate_equal(op: Op) -> Value:
     return op.call(operator.le, op.call(torch.abs, op.call(operator.sub, *op.inputs)), op.attr("tolerance"))
 
 
-@lowering("Select SelectV2", Dtypes(*NUMBERS))
+@lowering("Select SelectV2", MOVABLE)
 def select(op: Op) -> Value:
     condition, x, y = op.inputs
     # The first version matches a vector of conditions to the first axis, not to the last.

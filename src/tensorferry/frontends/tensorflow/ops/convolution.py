@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.number_kinds import ADDABLE
+from tensorferry.frontends.tensorflow.ops.operands import integers_of
 from tensorferry.frontends.tensorflow.ops.padding import REPEAT_EDGE
 from tensorferry.frontends.tensorflow.ops.resize import bilinear
-from tensorferry.frontends.tensorflow.ops.shapes import integers_of
 from tensorferry.frontends.tensorflow.ops.windows import channels_first_sizes, spatial, window_padding
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Value
 from tensorferry.rules import Dtypes, Ignore, Require
-from tensorferry.rules.arguments import COMPLEX, FLOATS, ORDINARY
+from tensorferry.rules.arguments import FLOATS
 from tensorferry.rules.op import Op
 from tensorferry.runtime.checks import check
 from tensorferry.runtime.convolution import add_channel_bias, conv, conv_transpose, crop_transposed, integer_conv
@@ -97,7 +98,7 @@ def _wanted_sizes(op: Op, layout: str) -> tuple[Any, tuple[Any, ...]]:
     return channels, tuple(sizes)
 
 
-@lowering("BiasAdd BiasAddV1", Dtypes(*ORDINARY, *COMPLEX))
+@lowering("BiasAdd BiasAddV1", ADDABLE)
 def bias_add(op: Op) -> Value:
     x, bias = op.input("value"), assume(op.input("bias"), shape=(None,))
     if op.attr("data_format", "NHWC") == "NCHW":

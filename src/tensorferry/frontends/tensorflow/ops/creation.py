@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.shapes import MOVABLE, scalar_of, sizes_of, with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import MOVABLE, REAL_AND_INDEXES
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of, sizes_of
 from tensorferry.graph import targets
 from tensorferry.graph.ir import DEVICE, INT, Value
-from tensorferry.rules import Dtypes, Ignore
-from tensorferry.rules.arguments import FLOATS, INDEXES
+from tensorferry.rules import Ignore
+from tensorferry.rules.arguments import INDEXES
 from tensorferry.rules.op import Op
 from tensorferry.runtime import shapes
 
@@ -45,7 +47,7 @@ def fill_like(op: Op) -> Value:
     return op.call(torch.ones_like if is_ones else torch.zeros_like, x)
 
 
-@lowering("Range", Dtypes(*FLOATS, *INDEXES))
+@lowering("Range", REAL_AND_INDEXES)
 def range_(op: Op) -> Value:
     dtype = op.input(0).dtype
     if dtype in INDEXES:
@@ -70,7 +72,7 @@ def _whole_number(value: Value) -> Any:
     return data if isinstance(data, Value) and data.dtype == INT else None
 
 
-@lowering("LinSpace", Dtypes(*FLOATS, *INDEXES))
+@lowering("LinSpace", REAL_AND_INDEXES)
 def linspace(op: Op) -> Value:
     return with_rank(op.call(shapes.evenly_spaced, op.input("start"), op.input("stop"), scalar_of(op, "num")), 1)
 

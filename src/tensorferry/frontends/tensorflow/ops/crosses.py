@@ -4,7 +4,7 @@ from typing import Any
 
 from tensorferry.frontends.tensorflow.ops import lowering
 from tensorferry.frontends.tensorflow.ops.defined_shapes import sparse_result, vectors
-from tensorferry.frontends.tensorflow.ops.strings import TEXT
+from tensorferry.frontends.tensorflow.ops.number_kinds import TEXT
 from tensorferry.graph.ir import DEVICE, Value
 from tensorferry.rules import Ignore
 from tensorferry.rules.op import Op

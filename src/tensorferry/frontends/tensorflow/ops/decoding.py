@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import STORABLE, lowering
-from tensorferry.frontends.tensorflow.ops.defined_shapes import bytes_attr, defined, shaped_like
-from tensorferry.frontends.tensorflow.ops.strings import TEXT, each_string
+from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.defined_shapes import defined, shaped_like
+from tensorferry.frontends.tensorflow.ops.number_kinds import ANY_DTYPE, TEXT
+from tensorferry.frontends.tensorflow.ops.operands import bytes_attr
+from tensorferry.frontends.tensorflow.ops.strings import each_string
 from tensorferry.graph import targets
 from tensorferry.graph.ir import DEVICE, STRING, Value
 from tensorferry.rules import Choice, Dtypes, Ignore, Require
@@ -14,7 +16,6 @@ from tensorferry.rules.arguments import INTEGERS, WIDE_UNSIGNED
 from tensorferry.rules.op import Op, dtype_text
 from tensorferry.runtime import binary_formats, image_files, text_numbers
 
-ANY_DTYPE = Dtypes(*STORABLE)
 # The fraction matters only when damaged files are recovered.
 WHOLE_FILES = (Require("try_recover_truncated", False), Ignore("acceptable_fraction"))
 IS_FAST_DCT = Choice("dct_method", {"": True}, INTEGER_FAST=True, INTEGER_ACCURATE=False)

@@ -1,4 +1,4 @@
-"""Shapes that an op's definition gives, for results that meta tensors cannot: strings, and sizes that follow data."""
+"""Shapes that an op's definition gives, for results whose shape meta tensors cannot find."""
 
 from collections.abc import Sequence
 
@@ -44,10 +44,20 @@ def vectors(values: Sequence[Value]) -> list[Value]:
     return [defined(value, (None,)) for value in values]
 
 
-def as_bytes(text: str) -> bytes:
-    """A string attribute as the file holds it."""
-    return text.encode(errors="surrogateescape")
+def with_rank(value: Value, rank: int | None) -> Value:
+    return value if rank is None or rank < 0 else assume(value, shape=of_rank(rank))
 
 
-def bytes_attr(op: Op, name: str) -> bytes:
-    return as_bytes(op.attr(name))
+def broadcast_rank(values: Sequence[Value]) -> int | None:
+    ranks = [value.rank for value in values if value.rank is not None]
+    return max(ranks) if len(ranks) == len(values) else None
+
+
+def reduced_rank(op: Op, dims: object) -> int | None:
+    """After a reduction of the first input along `dims`, its second. TensorFlow refuses an axis that is named twice."""
+    rank: int | None = op.input(0).rank
+    if rank is None or op.attr("keep_dims"):
+        return rank
+    if isinstance(dims, list):
+        return rank - len(dims)
+    return rank - 1 if op.input(1).rank == 0 else None

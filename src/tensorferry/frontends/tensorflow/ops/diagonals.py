@@ -2,17 +2,15 @@
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import NUMBERS, lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import from_signed, signed, with_rank
+from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import MOVABLE, from_signed, signed
 from tensorferry.graph.ir import Target, Value
-from tensorferry.rules import Dtypes
 from tensorferry.rules.op import Op
 from tensorferry.runtime import diagonals
 
-ANY_NUMBER = Dtypes(*NUMBERS)
 
-
-@lowering("Diag DiagPart MatrixDiag MatrixDiagPart", ANY_NUMBER)
+@lowering("Diag DiagPart MatrixDiag MatrixDiagPart", MOVABLE)
 def main_diagonal(op: Op) -> Value:
     x = signed(op, op.input(0))
     if op.type == "MatrixDiagPart":
@@ -25,7 +23,7 @@ def main_diagonal(op: Op) -> Value:
     return from_signed(op, op.call(targets[op.type], x))
 
 
-@lowering("MatrixBandPart", ANY_NUMBER)
+@lowering("MatrixBandPart", MOVABLE)
 def band_part(op: Op) -> Value:
     x = signed(op, op.input(0))
     below, above = op.python("num_lower"), op.python("num_upper")
@@ -34,20 +32,20 @@ def band_part(op: Op) -> Value:
     return from_signed(op, with_rank(op.call(diagonals.band_part, x, below, above), x.rank))
 
 
-@lowering("MatrixDiagV2 MatrixDiagV3", ANY_NUMBER)
+@lowering("MatrixDiagV2 MatrixDiagV3", MOVABLE)
 def matrix_diag(op: Op) -> Value:
     x, padding = (signed(op, op.input(name)) for name in ("diagonal", "padding_value"))
     sizes = (op.python("num_rows"), op.python("num_cols"))
     return _banded(op, op.call(diagonals.matrix_diag, x, op.python("k"), *sizes, padding, _align(op)), x, 1)
 
 
-@lowering("MatrixDiagPartV2 MatrixDiagPartV3", ANY_NUMBER)
+@lowering("MatrixDiagPartV2 MatrixDiagPartV3", MOVABLE)
 def matrix_diag_part(op: Op) -> Value:
     x, padding = (signed(op, op.input(name)) for name in ("input", "padding_value"))
     return _banded(op, op.call(diagonals.matrix_diag_part, x, op.python("k"), padding, _align(op)), x, -1)
 
 
-@lowering("MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", ANY_NUMBER)
+@lowering("MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", MOVABLE)
 def matrix_set_diag(op: Op) -> Value:
     x, entries = (signed(op, op.input(name)) for name in ("input", "diagonal"))
     k = 0 if op.type == "MatrixSetDiag" else op.python("k")

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.defined_shapes import as_bytes, shaped_like, sparse_result, vectors
-from tensorferry.frontends.tensorflow.ops.strings import TEXT
+from tensorferry.frontends.tensorflow.ops.defined_shapes import shaped_like, sparse_result, vectors
+from tensorferry.frontends.tensorflow.ops.number_kinds import TEXT
+from tensorferry.frontends.tensorflow.ops.operands import as_bytes
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import DEVICE, PYTHON, Shape, Value
 from tensorferry.rules import Ignore

@@ -1,7 +1,8 @@
 """Fourier transforms."""
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import INEXACT, INEXACT_AND_INDEXES, with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import INEXACT, INEXACT_AND_INDEXES
 from tensorferry.graph.ir import Value
 from tensorferry.rules import Ignore
 from tensorferry.rules.op import Op

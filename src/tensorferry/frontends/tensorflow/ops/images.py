@@ -3,17 +3,17 @@
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.number_kinds import REAL
+from tensorferry.frontends.tensorflow.ops.operands import integers_of, scalar_of
 from tensorferry.frontends.tensorflow.ops.resize import PIXELS
-from tensorferry.frontends.tensorflow.ops.shapes import integers_of, scalar_of
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast, declare
-from tensorferry.rules import Choice, Dtypes, Ignore, Input, Require
-from tensorferry.rules.arguments import FLOATS, WIDE_UNSIGNED
+from tensorferry.rules import Choice, Ignore, Input, Require
+from tensorferry.rules.arguments import WIDE_UNSIGNED
 from tensorferry.rules.op import Op
 from tensorferry.runtime import boxes, colour, warping
 
-REAL = Dtypes(*FLOATS)
 _CROP_METHOD = Choice("method", bilinear="bilinear", nearest="nearest")
 _INTERPOLATION = Choice("interpolation", BILINEAR="bilinear", NEAREST="nearest")
 _FILL_MODE = Choice("fill_mode", CONSTANT="constant", NEAREST="nearest", REFLECT="reflect", WRAP="wrap")

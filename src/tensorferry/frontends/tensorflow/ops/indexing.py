@@ -5,16 +5,16 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.shapes import MOVABLE, integers_of, scalar_of, sizes_of, with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import ADDABLE, MOVABLE
+from tensorferry.frontends.tensorflow.ops.operands import integers_of, scalar_of, sizes_of
 from tensorferry.graph import targets
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import DEVICE, PYTHON, Shape, Value
-from tensorferry.rules import Dtypes, Ignore
-from tensorferry.rules.arguments import COMPLEX, ORDINARY
+from tensorferry.rules import Ignore
 from tensorferry.rules.op import Op
 from tensorferry.runtime import indexing, tensor_scatter
 
-ADDABLE = Dtypes(*ORDINARY, *COMPLEX)
 _SCATTER_MODES = {"Update": "update", "Add": "add", "Sub": "sub", "Min": "amin", "Max": "amax"}
 
 for _target in (indexing.strided_slice, indexing.slice_sizes, indexing.gather):

@@ -1,18 +1,18 @@
 """Batch norm and local response normalization."""
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.number_kinds import REAL
 from tensorferry.graph.ir import Value
-from tensorferry.rules import Attr, Dtypes, Image
-from tensorferry.rules.arguments import FLOATS
+from tensorferry.rules import Attr, Image
 from tensorferry.rules.op import Op
 from tensorferry.runtime import normalization
 
 LOCAL_RESPONSE = {"radius": Attr("depth_radius"), "bias": Attr("bias"), "alpha": Attr("alpha"), "beta": Attr("beta")}
 
-register("LRN", normalization.local_response_norm, Dtypes(*FLOATS), x=Image("input"), **LOCAL_RESPONSE)
+register("LRN", normalization.local_response_norm, REAL, x=Image("input"), **LOCAL_RESPONSE)
 
 
-@lowering("BatchNormWithGlobalNormalization", Dtypes(*FLOATS))
+@lowering("BatchNormWithGlobalNormalization", REAL)
 def global_batch_norm(op: Op) -> Value:
     image, mean, variance, offset, scale = op.inputs
     x, weight = op.channels_first(image, "NHWC"), scale if op.attr("scale_after_normalization") else None
@@ -20,7 +20,7 @@ def global_batch_norm(op: Op) -> Value:
     return op.to_layout(y, "NHWC")
 
 
-@lowering("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Dtypes(*FLOATS))
+@lowering("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", REAL)
 def fused_batch_norm(op: Op) -> list[Value]:
     """The outputs after the third are scratch space for TensorFlow's gradient, and are not made."""
     layout, eps, factor = op.layout("data_format"), op.attr("epsilon"), op.attr("exponential_avg_factor")

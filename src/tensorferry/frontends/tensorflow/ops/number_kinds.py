@@ -1,15 +1,15 @@
-"""Sets of dtypes for the maths ops, and the detour that gives the wide unsigned integers their arithmetic."""
+"""Sets of dtypes, and the detour that gives the wide unsigned integers their arithmetic."""
 
 import operator
-from collections.abc import Sequence
 
 import torch
 
+from tensorferry.frontends.tensorflow.ops import NUMBERS, STORABLE
 from tensorferry.graph.inference import assume
-from tensorferry.graph.ir import DType, Value
+from tensorferry.graph.ir import STRING, DType, Value
 from tensorferry.graph.targets import cast
 from tensorferry.rules import Dtypes
-from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES, INTEGERS, WIDE_UNSIGNED
+from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES, INTEGERS, ORDINARY, WIDE_UNSIGNED
 from tensorferry.rules.op import Op
 
 ALL_INTEGERS = (*INTEGERS, *WIDE_UNSIGNED)
@@ -18,8 +18,14 @@ ORDERED = (*FLOATS, *ALL_INTEGERS)
 NUMERIC = (*ORDERED, *COMPLEX)
 
 REAL = Dtypes(*FLOATS)
+REAL_AND_INDEXES = Dtypes(*FLOATS, *INDEXES)
 INEXACT = Dtypes(*FLOATS, *COMPLEX)
 INEXACT_AND_INDEXES = Dtypes(*FLOATS, *COMPLEX, *INDEXES)
+SORTABLE = Dtypes(*FLOATS, *INTEGERS)
+ADDABLE = Dtypes(*ORDINARY, *COMPLEX)
+MOVABLE = Dtypes(*NUMBERS)
+TEXT = Dtypes(STRING, *ORDINARY)
+ANY_DTYPE = Dtypes(*STORABLE)
 
 _SIGN_BIT = -(2**63)
 
@@ -40,9 +46,9 @@ def ordered(op: Op, x: Value) -> Value:
     return _flip_sign_bit(op, signed(op, x)) if x.dtype == torch.uint64 else signed(op, x)
 
 
-def from_signed(op: Op, result: Value, port: int = 0) -> Value:
+def from_signed(op: Op, result: Value) -> Value:
     """Undo `signed`."""
-    dtype = op.output_dtypes[port]
+    dtype = op.output_dtypes[0]
     return as_dtype(op, result, dtype) if dtype in WIDE_UNSIGNED else result
 
 
@@ -54,18 +60,3 @@ def from_ordered(op: Op, result: Value) -> Value:
 
 def _flip_sign_bit(op: Op, x: Value) -> Value:
     return assume(op.call(operator.xor, x, _SIGN_BIT), torch.int64)
-
-
-def with_rank(value: Value, rank: int | None) -> Value:
-    return assume(value, shape=None if rank is None else (None,) * rank)
-
-
-def broadcast_rank(values: Sequence[Value]) -> int | None:
-    ranks = [value.rank for value in values if value.rank is not None]
-    return max(ranks) if len(ranks) == len(values) else None
-
-
-def scalar_input(op: Op, key: int | str) -> object:
-    """An input that holds one number, alone or in a vector, as a Python number."""
-    number = op.python(key)
-    return number[0] if isinstance(number, list) and len(number) == 1 else number

@@ -1,34 +1,33 @@
 """Padding, and moves between space and batch."""
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import ADDABLE
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import declare
-from tensorferry.rules import Choice, Dtypes
-from tensorferry.rules.arguments import COMPLEX, ORDINARY
+from tensorferry.rules import Choice
 from tensorferry.rules.op import Op
 from tensorferry.runtime import padding
 
-PADDABLE = Dtypes(*ORDINARY, *COMPLEX)
 REPEAT_EDGE = Choice("mode", REFLECT=False, SYMMETRIC=True)
 
 declare(padding.pad, per_axis=("paddings",), scalars=("value",), rank_from="paddings")
 declare(padding.pad_mirror, per_axis=("paddings",), rank_from="paddings")
 
 
-@lowering("Pad PadV2", PADDABLE)
+@lowering("Pad PadV2", ADDABLE)
 def pad(op: Op) -> Value:
     x, _, *value = op.inputs
     return with_rank(op.call(padding.pad, x, op.python("paddings"), *value), x.rank)
 
 
-@lowering("MirrorPad", PADDABLE)
+@lowering("MirrorPad", ADDABLE)
 def pad_mirror(op: Op) -> Value:
     x = op.input("input")
     return with_rank(op.call(padding.pad_mirror, x, op.python("paddings"), REPEAT_EDGE.resolve(op)), x.rank)
 
 
-@lowering("SpaceToBatch SpaceToBatchND BatchToSpace BatchToSpaceND", PADDABLE)
+@lowering("SpaceToBatch SpaceToBatchND BatchToSpace BatchToSpaceND", ADDABLE)
 def move_blocks(op: Op) -> Value:
     x, target = op.input(0), padding.space_to_batch if op.type.startswith("Space") else padding.batch_to_space
     block = op.python(1) if op.type.endswith("ND") else [op.attr("block_size")] * 2

@@ -5,15 +5,12 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.number_kinds import ADDABLE, REAL, SORTABLE
 from tensorferry.frontends.tensorflow.ops.windows import spatial, window_padding
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast
-from tensorferry.rules import Dtypes
-from tensorferry.rules.arguments import COMPLEX, FLOATS, INTEGERS, ORDINARY
 from tensorferry.rules.op import Op
 from tensorferry.runtime import pooling
-
-ORDERED = Dtypes(*FLOATS, *INTEGERS)
 
 
 def _setting(op: Op, name: str) -> Any:
@@ -27,8 +24,8 @@ def pool_window(op: Op, layout: str) -> tuple[Any, ...]:
     return kernel, stride, window_padding(op, layout)
 
 
-@lowering("MaxPool MaxPoolV2 MaxPool3D", ORDERED)
-@lowering("AvgPool AvgPool3D", Dtypes(*FLOATS))
+@lowering("MaxPool MaxPoolV2 MaxPool3D", SORTABLE)
+@lowering("AvgPool AvgPool3D", REAL)
 def pool(op: Op) -> Value:
     layout = op.layout("data_format")
     x, kernel = op.channels_first(op.input(0), layout), _setting(op, "ksize")
@@ -44,14 +41,14 @@ def _is_channel_window(kernel: Any) -> bool:
     return isinstance(kernel, list) and kernel[:-1] == [1, 1, 1] and kernel[-1] != 1
 
 
-@lowering("MaxPoolWithArgmax", ORDERED)
+@lowering("MaxPoolWithArgmax", SORTABLE)
 def max_pool_with_argmax(op: Op) -> list[Value]:
     x, count_batch = op.channels_first(op.input(0), "NHWC"), op.attr("include_batch_in_index")
     values, positions = op.call_many(2, pooling.max_pool_with_positions, x, *pool_window(op, "NHWC"), count_batch)
     return [op.to_layout(values, "NHWC"), op.to_layout(op.call(cast, positions, op.attr("Targmax")), "NHWC")]
 
 
-@lowering("ExtractImagePatches ExtractVolumePatches", Dtypes(*ORDINARY, *COMPLEX))
+@lowering("ExtractImagePatches ExtractVolumePatches", ADDABLE)
 def extract_patches(op: Op) -> Value:
     layout = "NHWC" if op.type == "ExtractImagePatches" else "NDHWC"
     kernel, stride = spatial(op, "ksizes", layout), spatial(op, "strides", layout)
@@ -62,7 +59,7 @@ def extract_patches(op: Op) -> Value:
     )
 
 
-@lowering("Dilation2D", ORDERED)
+@lowering("Dilation2D", SORTABLE)
 def dilate(op: Op) -> Value:
     x, weight = op.channels_first(op.input("input"), "NHWC"), op.call(torch.permute, op.input("filter"), (2, 0, 1))
     stride, dilation = spatial(op, "strides", "NHWC"), spatial(op, "rates", "NHWC")

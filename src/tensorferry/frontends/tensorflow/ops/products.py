@@ -5,14 +5,8 @@ import operator
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import (
-    NUMERIC,
-    as_dtype,
-    broadcast_rank,
-    from_signed,
-    signed,
-    with_rank,
-)
+from tensorferry.frontends.tensorflow.ops.defined_shapes import broadcast_rank, with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import NUMERIC, as_dtype, from_signed, signed
 from tensorferry.graph.ir import Value
 from tensorferry.rules import Dtypes, Ignore
 from tensorferry.rules.arguments import COMPLEX, INTEGERS

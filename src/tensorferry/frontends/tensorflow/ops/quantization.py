@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import as_dtype, with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import as_dtype
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import elementwise

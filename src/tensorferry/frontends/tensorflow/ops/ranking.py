@@ -3,14 +3,9 @@
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
-from tensorferry.frontends.tensorflow.ops.number_kinds import (
-    ORDERED,
-    as_dtype,
-    from_ordered,
-    ordered,
-    scalar_input,
-    with_rank,
-)
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import ORDERED, as_dtype, from_ordered, ordered
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import DEVICE, STRING, Value
 from tensorferry.graph.targets import declare, elementwise
@@ -30,7 +25,7 @@ register("InTopKV2", ranking.in_top_k, predictions=Input(0), targets=Input(1), k
 @lowering("ArgMax ArgMin", Dtypes(*ORDERED, torch.bool))
 def arg_extreme(op: Op) -> Value:
     x = ordered(op, op.input(0))
-    result = op.call(ranking.argmax if op.type == "ArgMax" else ranking.argmin, x, scalar_input(op, 1))
+    result = op.call(ranking.argmax if op.type == "ArgMax" else ranking.argmin, x, scalar_of(op, 1))
     return as_dtype(op, with_rank(assume(result, torch.int64), x.rank - 1 if x.rank else None), op.attr("output_type"))
 
 

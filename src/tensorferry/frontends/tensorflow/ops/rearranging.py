@@ -3,12 +3,14 @@
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
-from tensorferry.frontends.tensorflow.ops.shapes import MOVABLE, scalar_of, sizes_of, with_rank
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import MOVABLE, SORTABLE
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of, sizes_of
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import Shape, Value, is_literal
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Attr, Dtypes, Ignore, Image, Input
-from tensorferry.rules.arguments import FLOATS, INDEXES, INTEGERS
+from tensorferry.rules.arguments import INDEXES
 from tensorferry.rules.op import Op
 from tensorferry.runtime import rearranging
 
@@ -109,7 +111,7 @@ def roll(op: Op) -> Value:
     return x if dims == () else assume(op.call(torch.roll, x, shifts, dims), shape=x.shape)
 
 
-@lowering("ListDiff", Dtypes(*FLOATS, *INTEGERS))
+@lowering("ListDiff", SORTABLE)
 def list_diff(op: Op) -> list[Value]:
     return [with_rank(part, 1) for part in op.call_many(2, rearranging.list_difference, *op.inputs, op.attr("out_idx"))]
 

@@ -5,21 +5,22 @@ from typing import Any
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.defined_shapes import reduced_rank, with_rank
 from tensorferry.frontends.tensorflow.ops.number_kinds import (
     FITS_INT64,
     NUMERIC,
     ORDERED,
+    REAL_AND_INDEXES,
     from_ordered,
     from_signed,
     ordered,
-    scalar_input,
     signed,
-    with_rank,
 )
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of
 from tensorferry.graph.ir import Target, Value, is_literal
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Dtypes
-from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES, INTEGERS
+from tensorferry.rules.arguments import COMPLEX, FLOATS, INTEGERS
 from tensorferry.rules.op import Op
 from tensorferry.runtime import reductions
 
@@ -66,10 +67,7 @@ def _reduce(op: Op, x: Value) -> Value:
     if dim == [] and op.type != "EuclideanNorm":
         return x
     target = _GENERAL[op.type]
-    rank = x.rank
-    if not options and rank is not None:
-        # TensorFlow refuses an axis that is named twice.
-        rank = rank - len(dim) if isinstance(dim, list) else rank - 1 if op.input(1).rank == 0 else None
+    rank = reduced_rank(op, dim)
     if is_literal(dim):
         dims = dim if isinstance(dim, list) else [dim]
         dim = dims[0] if len(dims) == 1 else tuple(dims)
@@ -92,9 +90,9 @@ def _plain_target(op_type: str, x: Value) -> Target | None:
 
 
 @lowering("Cumsum Cumprod", Dtypes(*NUMERIC))
-@lowering("CumulativeLogsumexp", Dtypes(*FLOATS, *INDEXES))
+@lowering("CumulativeLogsumexp", REAL_AND_INDEXES)
 def running(op: Op) -> Value:
     x = signed(op, op.input("x"))
     options = {name: True for name in ("exclusive", "reverse") if op.attr(name)}
     target = torch.cumsum if op.type == "Cumsum" and x.is_float and not options else _RUNNING[op.type]
-    return from_signed(op, with_rank(op.call(target, x, scalar_input(op, "axis"), **options), x.rank))
+    return from_signed(op, with_rank(op.call(target, x, scalar_of(op, "axis"), **options), x.rank))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.shapes import integers_of
+from tensorferry.frontends.tensorflow.ops.operands import integers_of
 from tensorferry.graph import targets
 from tensorferry.graph.ir import Value
 from tensorferry.graph.patterns import match

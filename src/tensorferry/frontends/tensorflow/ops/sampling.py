@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import NUMBERS, lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import as_dtype, from_signed, signed, with_rank
+from tensorferry.frontends.tensorflow.ops import lowering
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import MOVABLE, as_dtype, from_signed, signed
 from tensorferry.graph.ir import DEVICE, Target, Value
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Dtypes, Ignore
@@ -69,7 +70,7 @@ def random_poisson(op: Op) -> Value:
     return _draw(op, sampling.random_poisson, op.input("rate"), op.attr("dtype"), added_axes=op.input("rate").rank)
 
 
-@lowering("RandomShuffle", Dtypes(*NUMBERS), SEEDS)
+@lowering("RandomShuffle", MOVABLE, SEEDS)
 def random_shuffle(op: Op) -> Value:
     return from_signed(op, op.call(sampling.random_shuffle, signed(op, op.input(0))))
 

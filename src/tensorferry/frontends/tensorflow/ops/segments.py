@@ -3,17 +3,12 @@
 import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
-from tensorferry.frontends.tensorflow.ops.number_kinds import (
-    FITS_INT64,
-    NUMERIC,
-    from_signed,
-    scalar_input,
-    signed,
-    with_rank,
-)
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import FITS_INT64, NUMERIC, REAL_AND_INDEXES, from_signed, signed
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of
 from tensorferry.graph.ir import Value
 from tensorferry.rules import Dtypes, Ignore
-from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES
+from tensorferry.rules.arguments import COMPLEX, FLOATS
 from tensorferry.rules.op import Op
 from tensorferry.runtime import segments
 
@@ -35,7 +30,7 @@ def sorted_segments(op: Op) -> Value:
 @lowering("UnsortedSegmentMax UnsortedSegmentMin", Dtypes(*FLOATS, *FITS_INT64))
 def unsorted_segments(op: Op) -> Value:
     data, ids = signed(op, op.input("data")), op.input("segment_ids")
-    result = op.call(segments.unsorted_segment_reduce, data, ids, scalar_input(op, "num_segments"), _how(op))
+    result = op.call(segments.unsorted_segment_reduce, data, ids, scalar_of(op, "num_segments"), _how(op))
     with_rank(result, None if data.rank is None or ids.rank is None else data.rank - ids.rank + 1)
     if _how(op) == "amax" and data is not op.input("data"):
         result = op.call(torch.clamp, result, min=0)  # an empty segment gave the lowest int64
@@ -45,11 +40,11 @@ def unsorted_segments(op: Op) -> Value:
 @lowering("SparseSegmentSum SparseSegmentSumWithNumSegments", Dtypes(*NUMERIC), Ignore("sparse_gradient"))
 @lowering(
     "SparseSegmentMean SparseSegmentMeanWithNumSegments SparseSegmentSqrtN SparseSegmentSqrtNWithNumSegments",
-    Dtypes(*FLOATS, *INDEXES),
+    REAL_AND_INDEXES,
     Ignore("sparse_gradient"),
 )
 def sparse_segments(op: Op) -> Value:
     data = signed(op, op.input("data"))
-    count = scalar_input(op, "num_segments") if "num_segments" in op.input_names else None
+    count = scalar_of(op, "num_segments") if "num_segments" in op.input_names else None
     result = op.call(segments.sparse_segment_reduce, data, op.input(1), op.input(2), _how(op), count)
     return from_signed(op, with_rank(result, data.rank))

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import operator
-from typing import Any
 
 import torch
 
-from tensorferry.frontends.tensorflow.ops import NUMBERS, STORABLE, lowering, register
+from tensorferry.frontends.tensorflow.ops import lowering, register
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
+from tensorferry.frontends.tensorflow.ops.number_kinds import ANY_DTYPE, MOVABLE
+from tensorferry.frontends.tensorflow.ops.operands import scalar_of, sizes_of
 from tensorferry.graph import targets
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import INT, PYTHON, Value
@@ -17,59 +19,26 @@ from tensorferry.rules.op import Op
 from tensorferry.runtime import shapes
 from tensorferry.runtime.indexing import squeeze_axes
 
-MOVABLE = Dtypes(*NUMBERS)
-
 targets.declare(squeeze_axes, moves=("x",), axes=("dim",), reduces=True)
 targets.declare(shapes.reshape_any, moves=("x",), rank_from="shape")
 targets.declare(shapes.broadcast_axes, infers=False)
-targets.elementwise(torch.conj_physical)
 
 register("UnravelIndex", shapes.unravel, Dtypes(*INDEXES), indices=Input("indices"), dims=Input("dims"))
 
 
-def sizes_of(op: Op, key: int | str) -> Any:
-    """An input that lists sizes or axes, as a tuple if its length is known."""
-    sizes = op.python(key)
-    if isinstance(sizes, list):
-        return tuple(sizes)
-    return (sizes,) if op.input(key).rank == 0 else sizes
-
-
-def integers_of(op: Op, key: int | str, count: int) -> list[Any]:
-    """An input that the op's definition says is a vector of `count` integers."""
-    items = op.python(key)
-    if not isinstance(items, list):
-        return op.build.add(targets.to_python, {"x": op.input(key)}, count, INT)
-    if len(items) != count:
-        raise op.refuse(f"input {key!r} must hold {count} numbers, not {len(items)}")
-    return items
-
-
-def scalar_of(op: Op, key: int | str) -> Any:
-    """An input that is one number, which old graphs may give as a vector of one."""
-    value = op.input(key)
-    return op.build.python(value if value.rank == 0 else op.call(torch.reshape, value, ()))
-
-
-def with_rank(value: Value, rank: int | None) -> Value:
-    """Record the rank that the op's definition gives, for when the stand-ins did not fit."""
-    return value if rank is None or rank < 0 else assume(value, shape=(None,) * rank)
-
-
-@lowering("Shape ShapeN", Dtypes(*STORABLE))
+@lowering("Shape ShapeN", ANY_DTYPE)
 def shape(op: Op) -> list[Value]:
+    return [shape_vector(op, x) for x in op.inputs]
+
+
+def shape_vector(op: Op, x: Value) -> Value:
     dtype = op.attr("out_type")
-    results = []
-    for x in op.inputs:
-        if x.rank is None:
-            sizes = op.build.call_python(PYTHON, targets.shape_of, x)
-            results.append(assume(op.build.tensor(sizes, dtype), dtype, (None,)))
-        else:
-            results.append(op.build.tensor([op.build.size(x, dim) for dim in range(x.rank)], dtype))
-    return results
+    if x.rank is None:
+        return assume(op.build.tensor(op.build.call_python(PYTHON, targets.shape_of, x), dtype), dtype, (None,))
+    return op.build.tensor([op.build.size(x, dim) for dim in range(x.rank)], dtype)
 
 
-@lowering("Size", Dtypes(*STORABLE))
+@lowering("Size", ANY_DTYPE)
 def size(op: Op) -> Value:
     x = op.input(0)
     count: int | Value
@@ -81,7 +50,7 @@ def size(op: Op) -> Value:
     return op.build.tensor(count, op.attr("out_type"))
 
 
-@lowering("Rank", Dtypes(*STORABLE))
+@lowering("Rank", ANY_DTYPE)
 def rank(op: Op) -> Value:
     x = op.input(0)
     return op.build.tensor(op.build.call_python(INT, shapes.axis_count, x) if x.rank is None else x.rank, torch.int32)

@@ -13,17 +13,17 @@ from tensorferry.frontends.tensorflow.ops.defined_shapes import (
     sparse_result,
     vector_length,
 )
+from tensorferry.frontends.tensorflow.ops.number_kinds import REAL_AND_INDEXES, SORTABLE
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import DEVICE, STRING, Value
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Choice, Dtypes, Ignore
-from tensorferry.rules.arguments import COMPLEX, FLOATS, INDEXES, INTEGERS, ORDINARY
+from tensorferry.rules.arguments import COMPLEX, FLOATS, INTEGERS, ORDINARY
 from tensorferry.rules.op import Op
 from tensorferry.runtime import sparse, sparse_counts, sparse_math
 
 ELEMENTS = Dtypes(*ORDINARY, *COMPLEX, STRING)
 SUMMABLE = Dtypes(*FLOATS, *INTEGERS, *COMPLEX)
-ORDERED = Dtypes(*FLOATS, *INTEGERS)
 SET_OPERATION = Choice("set_operation", {name: name for name in ("a-b", "b-a", "intersection", "union")})
 
 # On stand-ins these would list billions of indices, or sort by thousands of axes.
@@ -125,7 +125,7 @@ def add(op: Op) -> list[Value]:
     return sparse_result(op.call_many(3, sparse_math.sparse_add, *op.inputs), vector_length(op.input("a_shape")))
 
 
-@lowering("SparseSparseMaximum SparseSparseMinimum", ORDERED)
+@lowering("SparseSparseMaximum SparseSparseMinimum", SORTABLE)
 def extreme(op: Op) -> list[Value]:
     indices, *operands = op.call_many(3, sparse_math.sparse_union, *op.inputs[:2], *op.inputs[3:5])
     a, b = (assume(operand, op.output_dtypes[1], (None,)) for operand in operands)
@@ -134,7 +134,7 @@ def extreme(op: Op) -> list[Value]:
 
 
 @lowering("SparseReduceSum SparseReduceSumSparse", SUMMABLE)
-@lowering("SparseReduceMax SparseReduceMaxSparse", ORDERED)
+@lowering("SparseReduceMax SparseReduceMaxSparse", SORTABLE)
 def reduce(op: Op) -> Value | list[Value]:
     dims, keepdim, rank = op.python(3), op.attr("keep_dims"), vector_length(op.input(2))
     arguments = (*op.inputs[:3], dims, "sum" if "Sum" in op.type else "amax", keepdim)
@@ -146,7 +146,7 @@ def reduce(op: Op) -> Value | list[Value]:
     return defined(op.call(sparse_math.sparse_reduce_to_dense, *arguments), of_rank(rank))
 
 
-@lowering("SparseSoftmax", Dtypes(*FLOATS, *INDEXES))
+@lowering("SparseSoftmax", REAL_AND_INDEXES)
 def softmax(op: Op) -> Value:
     return defined(op.call(sparse_math.sparse_softmax, *op.inputs[:2]), (None,))
 
@@ -155,7 +155,7 @@ def softmax(op: Op) -> Value:
 def bincount(op: Op) -> Value:
     *parts, _, weights = op.inputs
     result = op.call(sparse_counts.count_to_dense, tuple(parts), weights, op.python("size"), op.attr("binary_output"))
-    return defined(result, of_rank(2 if len(parts) == 2 else vector_length(parts[2])))
+    return defined(result, of_rank(_counted_rank(parts)))
 
 
 @lowering("DenseCountSparseOutput SparseCountSparseOutput RaggedCountSparseOutput")
@@ -163,8 +163,14 @@ def count(op: Op) -> list[Value]:
     *parts, weights = op.inputs
     settings = map(op.attr, ("binary_output", "minlength", "maxlength"))
     x = tuple(parts) if len(parts) > 1 else parts[0]
-    rank = parts[0].rank if len(parts) == 1 else 2 if len(parts) == 2 else vector_length(parts[2])
-    return sparse_result(op.call_many(3, sparse_counts.count_to_sparse, x, weights, *settings), rank)
+    return sparse_result(op.call_many(3, sparse_counts.count_to_sparse, x, weights, *settings), _counted_rank(parts))
+
+
+def _counted_rank(parts: list[Value]) -> int | None:
+    """A dense tensor has one part, a ragged matrix two, and a sparse tensor three."""
+    if len(parts) == 3:
+        return vector_length(parts[2])
+    return 2 if len(parts) == 2 else parts[0].rank
 
 
 @lowering("CTCGreedyDecoder")

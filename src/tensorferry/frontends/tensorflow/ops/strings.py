@@ -3,22 +3,23 @@
 import codecs
 from typing import Any
 
-from tensorferry.frontends.tensorflow.ops import STORABLE, lowering
+from tensorferry.frontends.tensorflow.ops import lowering
 from tensorferry.frontends.tensorflow.ops.defined_shapes import (
-    bytes_attr,
+    broadcast_rank,
     defined,
     of_rank,
+    reduced_rank,
     shaped_like,
     sparse_result,
     vectors,
 )
-from tensorferry.graph.ir import DEVICE, STRING, Value, is_literal
-from tensorferry.rules import Choice, Dtypes
-from tensorferry.rules.arguments import ORDINARY
+from tensorferry.frontends.tensorflow.ops.number_kinds import ANY_DTYPE, TEXT
+from tensorferry.frontends.tensorflow.ops.operands import bytes_attr
+from tensorferry.graph.ir import DEVICE, Value, is_literal
+from tensorferry.rules import Choice
 from tensorferry.rules.op import Op
 from tensorferry.runtime import hashing, strings, unicode
 
-TEXT = Dtypes(STRING, *ORDINARY)
 IS_UNICODE = Choice("unit", BYTE=False, UTF8_CHAR=True)
 # Those that Python and ICU, which TensorFlow uses, decode alike.
 _ENCODINGS = ("utf-8", "utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le", "ascii", "iso8859-1")
@@ -47,25 +48,21 @@ def length(op: Op) -> Value:
 
 @lowering("Substr", TEXT)
 def substr(op: Op) -> Value:
-    return _broadcast(op, op.call(strings.substring, *op.inputs, IS_UNICODE.resolve(op)))
+    result = op.call(strings.substring, *op.inputs, IS_UNICODE.resolve(op))
+    return defined(result, of_rank(broadcast_rank(op.inputs)))
 
 
 @lowering("StringJoin", TEXT)
 def join(op: Op) -> Value:
-    return _broadcast(op, op.call(strings.string_join, op.inputs, bytes_attr(op, "separator")))
-
-
-def _broadcast(op: Op, result: Value) -> Value:
-    ranks = [value.rank for value in op.inputs if value.rank is not None]
-    return defined(result, of_rank(max(ranks))) if len(ranks) == len(op.inputs) else result
+    result = op.call(strings.string_join, op.inputs, bytes_attr(op, "separator"))
+    return defined(result, of_rank(broadcast_rank(op.inputs)))
 
 
 @lowering("ReduceJoin", TEXT)
 def reduce_join(op: Op) -> Value:
     x, dims, keepdim = op.input(0), op.python(1), op.attr("keep_dims")
     result = op.call(strings.reduce_join, x, dims, bytes_attr(op, "separator"), keepdim)
-    count = 0 if keepdim else len(dims) if isinstance(dims, list) else 1 if op.input(1).rank == 0 else None
-    return result if x.rank is None or count is None else defined(result, of_rank(x.rank - count))
+    return defined(result, of_rank(reduced_rank(op, dims)))
 
 
 @lowering("UnsortedSegmentJoin", TEXT)
@@ -163,7 +160,7 @@ def hash_bucket_strong(op: Op) -> Value:
     return each_string(op, hashing.hash_bucket_strong, op.attr("num_buckets"), key, DEVICE)
 
 
-@lowering("Fingerprint", Dtypes(*STORABLE))
+@lowering("Fingerprint", ANY_DTYPE)
 def fingerprint(op: Op) -> Value:
     if not is_literal(method := op.python("method")) or method != b"farmhash64":
         raise op.refuse("only the constant method 'farmhash64' is supported")

@@ -6,20 +6,21 @@ import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering, register
 from tensorferry.frontends.tensorflow.ops.convolution import convolution_window, kernel_and_groups
+from tensorferry.frontends.tensorflow.ops.defined_shapes import with_rank
 from tensorferry.frontends.tensorflow.ops.normalization import LOCAL_RESPONSE
+from tensorferry.frontends.tensorflow.ops.number_kinds import REAL, REAL_AND_INDEXES
+from tensorferry.frontends.tensorflow.ops.operands import integers_of
 from tensorferry.frontends.tensorflow.ops.padding import REPEAT_EDGE
 from tensorferry.frontends.tensorflow.ops.pooling import pool_window
 from tensorferry.frontends.tensorflow.ops.resize import alignment
-from tensorferry.frontends.tensorflow.ops.shapes import integers_of, with_rank
 from tensorferry.frontends.tensorflow.ops.windows import channels_first_sizes
 from tensorferry.graph.ir import Value
 from tensorferry.graph.targets import cast
 from tensorferry.rules import Attr, Dtypes, Ignore, Image, Input, Python
-from tensorferry.rules.arguments import FLOATS, INDEXES
+from tensorferry.rules.arguments import FLOATS
 from tensorferry.rules.op import Op
 from tensorferry.runtime import window_gradients as gradients
 
-SIZED = Dtypes(*FLOATS, *INDEXES)
 _RESIZE_MODES = {
     "ResizeNearestNeighborGrad": "nearest",
     "ResizeBilinearGrad": "bilinear",
@@ -29,7 +30,7 @@ _RESIZE_MODES = {
 register(
     "LRNGrad",
     gradients.local_response_norm_gradient,
-    Dtypes(*FLOATS),
+    REAL,
     gradient=Image("input_grads"),
     x=Image("input_image"),
     **LOCAL_RESPONSE,
@@ -53,7 +54,7 @@ register(
 )
 
 
-@lowering("BiasAddGrad", Dtypes(*FLOATS))
+@lowering("BiasAddGrad", REAL)
 def bias_gradient(op: Op) -> Value:
     x = op.input(0)
     if x.rank is None:
@@ -62,7 +63,7 @@ def bias_gradient(op: Op) -> Value:
     return op.call(torch.sum, x, tuple(axis for axis in range(x.rank) if axis != channels))
 
 
-@lowering("DepthwiseConv2dNativeBackpropInput", SIZED)
+@lowering("DepthwiseConv2dNativeBackpropInput", REAL_AND_INDEXES)
 def depthwise_input_gradient(op: Op) -> Value:
     layout = op.layout("data_format")
     weight, groups = kernel_and_groups(op, op.input("filter"), len(layout))
@@ -75,7 +76,7 @@ def depthwise_input_gradient(op: Op) -> Value:
 
 @lowering(
     "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
-    SIZED,
+    REAL_AND_INDEXES,
     Dtypes(*FLOATS, of="input"),
     Ignore("use_cudnn_on_gpu"),
 )
@@ -91,21 +92,21 @@ def weight_gradient(op: Op) -> Value:
     return op.call(torch.reshape, op.call(torch.permute, result, (*range(2, len(layout)), 1, 0)), tuple(sizes))
 
 
-@lowering("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad", SIZED, Dtypes(*FLOATS, of="grad"))
+@lowering("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad", REAL_AND_INDEXES, Dtypes(*FLOATS, of="grad"))
 def max_pool_gradient(op: Op) -> Value:
     layout = op.layout("data_format")
     gradient, x = (op.channels_first(op.input(name), layout) for name in ("grad", "orig_input"))
     return op.to_layout(op.call(gradients.max_pool_gradient, gradient, x, *pool_window(op, layout)), layout)
 
 
-@lowering("AvgPoolGrad AvgPool3DGrad", SIZED)
+@lowering("AvgPoolGrad AvgPool3DGrad", REAL_AND_INDEXES)
 def avg_pool_gradient(op: Op) -> Value:
     layout = op.layout("data_format")
     gradient, shape = op.channels_first(op.input("grad"), layout), channels_first_sizes(op, 0, layout)
     return op.to_layout(op.call(gradients.avg_pool_gradient, gradient, shape, *pool_window(op, layout)), layout)
 
 
-@lowering(" ".join(_RESIZE_MODES), SIZED, Dtypes(*FLOATS, of="grads"))
+@lowering(" ".join(_RESIZE_MODES), REAL_AND_INDEXES, Dtypes(*FLOATS, of="grads"))
 def resize_gradient(op: Op) -> Value:
     mode = _RESIZE_MODES[op.type]
     size = integers_of(op, 1, 2) if mode == "nearest" else [op.build.size(op.input(1), dim) for dim in (1, 2)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorferry.frontends.tensorflow.ops.shapes import integers_of
+from tensorferry.frontends.tensorflow.ops.operands import integers_of
 from tensorferry.rules.op import Op
 
 
@@ -17,7 +17,7 @@ def spatial(op: Op, name: str, layout: str, values: Any = None) -> tuple[int, ..
 
 
 def window_padding(op: Op, layout: str) -> str | tuple[tuple[int, int], ...]:
-    """ "same", or a (before, after) pair for each spatial axis."""
+    """Either "same", or a (before, after) pair for each spatial axis."""
     kind, explicit = op.attr("padding"), op.attr("explicit_paddings", [])
     if kind in ("SAME", "VALID") and not explicit:
         return "same" if kind == "SAME" else ((0, 0),) * (len(layout) - 2)
