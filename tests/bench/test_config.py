@@ -146,7 +146,10 @@ def test_infinities_as_python_writes_them(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "line 1 column 1"),
+        (b"", "is empty"),
+        (b"<!DOCTYPE html>", "is an HTML or XML page"),
+        (b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        (b"// mine\n{}", "line 1 column 1"),
         (b'{"a": {"config": [],}}', "line 1 column"),
         (b'{"a": {"config": []}, "a": {"config": []}}', '"a" occurs twice'),
         (b'{"caf\xe9": 1}', "Save it as UTF-8"),

@@ -137,7 +137,7 @@ def test_each_sample_runs_or_names_what_it_lacks(shared):
 def _smaller(spec, sample):
     """At full size, these samples take from many seconds to hours on a CPU."""
     if "shape" in spec and sample in ("resnet", "alex_net"):
-        spec["shape"] = [1, spec["shape"][1], 64, 64]
+        spec["shape"][0] = 1
     elif "shape" in spec and sample in ("llama2", "mm"):
         spec["shape"] = [1 + size // 64 for size in spec["shape"]]
     return spec

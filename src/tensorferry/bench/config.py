@@ -13,6 +13,7 @@ from typing import Any
 from tensorferry.bench import macros
 from tensorferry.bench.fields import Field, arguments_of
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
+from tensorferry.formats.file_kinds import refuse_failed_download
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -205,9 +206,10 @@ def _parse(file: str) -> Any:
         return json.loads(content, object_pairs_hook=_unique_keys, parse_float=_number, parse_constant=_number)
     except OSError as error:
         raise FormatError(f"{file} could not be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise FormatError(f"{file} is not Unicode text at byte {error.start}. Save it as UTF-8.") from error
     except ValueError as error:
+        refuse_failed_download(Path(file))
+        if isinstance(error, UnicodeDecodeError):
+            raise FormatError(f"{file} is not Unicode text at byte {error.start}. Save it as UTF-8.") from error
         raise FormatError(f"{file} is not a valid JSON config: {error}.") from error
 
 
