@@ -12,6 +12,7 @@ from tensorferry.emit.manifest import manifest
 from tensorferry.emit.source import write_source
 from tensorferry.errors import TensorferryError
 from tensorferry.formats.remote import local_model
+from tensorferry.frontends.blame import refusing_misfits
 from tensorferry.frontends.choice import Selection, read_program
 from tensorferry.graph import optimizations
 from tensorferry.graph.ir import Program
@@ -54,7 +55,8 @@ def load(
     """
     with local_model(path) as local:
         program = translate(local, signature, tags, inputs, outputs, trainable, frozen, optimize)
-        return instantiate(write_source(program))
+        with refusing_misfits(local):
+            return instantiate(write_source(program))
 
 
 @room_for_nesting()
@@ -79,10 +81,11 @@ def convert(
     refuse_filled_folder(Path(out), force=force)
     with local_model(path) as local:
         program = translate(local, signature, tags, inputs, outputs, trainable, frozen, optimize)
-        source = write_source(program)
-        description = manifest(program, source)
-        with new_folder(out, entry="model.py", force=force) as folder:
-            write_folder(folder, source, description)
+        with refusing_misfits(local):
+            source = write_source(program)
+            description = manifest(program, source)
+            with new_folder(out, entry="model.py", force=force) as folder:
+                write_folder(folder, source, description)
     return description
 
 
@@ -102,9 +105,10 @@ def translate(
         raise TensorferryError("An optimized model cannot train. Leave out --optimize or --trainable.")
     selection = Selection(signature, tags, _listed(inputs), _listed(outputs))
     program = read_program(path, selection, TrainableChoice(_listed(trainable) or (), _listed(frozen) or ()))
-    improve(program)
-    if optimize:
-        optimizations.optimize(program)
+    with refusing_misfits(path):
+        improve(program)
+        if optimize:
+            optimizations.optimize(program)
     return program
 
 

@@ -1,6 +1,7 @@
 """The `tensorferry` command. Exit status: 0 done, 1 a check found a fault, 2 the job could not be done."""
 
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -44,6 +45,8 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot encode every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A polite kill then removes unfinished outputs, as Ctrl-C does.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

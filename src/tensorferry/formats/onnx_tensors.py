@@ -9,7 +9,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensorferry import limits
 from tensorferry.errors import FormatError, UnsupportedError
-from tensorferry.formats.file_kinds import FETCH_AGAIN, unreadable
+from tensorferry.formats.file_kinds import FETCH_AGAIN, LFS_POINTER, WEB_PAGE, identify, refuse_known_kind, unreadable
 
 # The types of which a file packs several into a byte.
 NARROW_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
@@ -66,6 +66,9 @@ def _external_bytes(tensor: TensorProto, size: int, model: Path) -> np.ndarray:
     if offset < 0 or length not in (0, size):
         raise ValueError(f"it takes {size:,} bytes, but its external data is {length:,} bytes at offset {offset:,}")
     try:
+        # No checksum would tell these from weights.
+        if identify(file) in (LFS_POINTER, WEB_PAGE):
+            refuse_known_kind(file)
         if offset + size > (available := file.stat().st_size):
             raise FormatError(
                 f"tensor {tensor.name!r} ends at byte {offset + size:,} of {file}, which has {available:,}. "

@@ -8,11 +8,12 @@ from typing import Any
 
 from tensorferry.errors import TensorferryError
 from tensorferry.formats.keras_files import KerasFile, SavedWeight, read_keras_file
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.inspection import empty_report
 from tensorferry.frontends.keras.calls import Calls, Output
 from tensorferry.frontends.keras.interface import Interface, choose_interface
 from tensorferry.frontends.keras.lowering import weight_name
-from tensorferry.frontends.keras.reader import KIND, gaps_in, model_input, naming_file, open_model, read_program
+from tensorferry.frontends.keras.reader import KIND, gaps_in, model_input, open_model, read_program
 from tensorferry.frontends.keras.saved_weights import is_trained
 from tensorferry.frontends.keras.specs import LayerSpec, leaves
 from tensorferry.graph.ir import Port

@@ -18,6 +18,7 @@ import torch
 
 from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
 from tensorferry.formats.keras_files import KerasFile, read_keras_file
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.keras.calls import Call, Calls, Output, schedule
 from tensorferry.frontends.keras.dtypes import is_float, policy_of
 from tensorferry.frontends.keras.interface import Interface, choose_interface
@@ -34,17 +35,6 @@ from tensorferry.graph.trainable import TrainableChoice
 
 KIND = "Keras HDF5 model"
 _OP_LAYERS = ("TFOpLambda", "TensorFlowOpLayer")
-
-
-@contextmanager
-def naming_file(path: Path) -> Iterator[None]:
-    """Put the file in front of errors that name only a layer."""
-    try:
-        yield
-    except TensorferryError as error:
-        if str(error).startswith(str(path)):
-            raise
-        raise type(error)(f"{path}: {error}") from error
 
 
 @contextmanager

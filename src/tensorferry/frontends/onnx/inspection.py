@@ -7,10 +7,11 @@ from typing import Any
 
 from tensorferry.errors import TensorferryError
 from tensorferry.formats.onnx_files import read_model
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.inspection import empty_report
 from tensorferry.frontends.onnx.definitions import Definitions, opsets_of
 from tensorferry.frontends.onnx.interface import Interface
-from tensorferry.frontends.onnx.reader import KIND, lower_model, naming_file
+from tensorferry.frontends.onnx.reader import KIND, lower_model
 from tensorferry.frontends.onnx.structure import walk
 from tensorferry.graph.ir import Shape
 from tensorferry.graph.passes import improve

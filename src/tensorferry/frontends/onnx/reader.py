@@ -1,16 +1,16 @@
 """From an ONNX file to a program."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
 from tensorferry import limits
-from tensorferry.errors import TensorferryError, UnsupportedError
+from tensorferry.errors import UnsupportedError
 from tensorferry.formats.onnx_files import read_model
-from tensorferry.frontends.onnx.definitions import Definitions, Gap, opsets_of
+from tensorferry.frontends.blame import missing_rules, naming_file
+from tensorferry.frontends.onnx.definitions import Definitions, opsets_of
 from tensorferry.frontends.onnx.interface import Interface
 from tensorferry.frontends.onnx.lowering import Conversion, Scope
 from tensorferry.frontends.onnx.types import Typed, held_dtype
@@ -26,17 +26,6 @@ declare(check_narrow, effect=True, infers=False)
 declare(narrow_array, varies=True, infers=False)
 
 
-@contextmanager
-def naming_file(path: Path) -> Iterator[None]:
-    """Put the file in front of errors that name only a node."""
-    try:
-        yield
-    except TensorferryError as error:
-        raise type(error)(f"{path}: {error}") from error
-    except RecursionError as error:
-        raise UnsupportedError(f"{path}: its subgraphs and functions nest too deeply.") from error
-
-
 def read_program(
     path: Path, *, inputs: Sequence[str] | None, outputs: Sequence[str] | None, choice: TrainableChoice
 ) -> Program:
@@ -47,7 +36,8 @@ def read_program(
 
 def lower_model(model: ModelProto, path: Path, interface: Interface, choice: TrainableChoice) -> Program:
     conversion, opsets = Conversion(path, Definitions(model), choice), opsets_of(model)
-    _refuse_gaps(conversion.definitions.gaps(interface.nodes, opsets))
+    if gaps := conversion.definitions.gaps(interface.nodes, opsets):
+        raise missing_rules(gaps)
     interface.refuse_missing_values()
     build = Builder(Graph())
     fed = {name: _fed(build, conversion, interface, name) for name in interface.inputs}
@@ -58,18 +48,6 @@ def lower_model(model: ModelProto, path: Path, interface: Interface, choice: Tra
     source: dict[str, Any] = {"kind": KIND, "file": path.name, "signature": None, "tags": [], "opsets": opsets}
     inputs = [port for _, port in fed.values()]
     return Program(build.graph, inputs, ports, source, fixed_batch=conversion.fixed_batch, is_channels_last=False)
-
-
-def _refuse_gaps(gaps: dict[str, Gap]) -> None:
-    if gaps:
-        lines = [
-            f"  {op}: node {nodes[0]!r}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "") + f" ({reason})"
-            for op, (nodes, reason) in gaps.items()
-        ]
-        raise UnsupportedError(
-            "\n".join([f"no rule for {len(gaps)} op type{'s' * (len(gaps) > 1)}:", *lines])
-            + "\nCut them off with --inputs and --outputs, or add rules with `tensorferry.rules.register`."
-        )
 
 
 def _fed(build: Builder, conversion: Conversion, interface: Interface, name: str) -> tuple[Typed, Port]:

@@ -35,6 +35,8 @@ class OnnxNode:
         self.outputs: list[str] = list(proto.output)
         self.name: str = proto.name or next(filter(None, self.outputs), proto.op_type)
         _refuse_bytes(self.name, proto.op_type, *self.inputs, *self.outputs, *(e.value for e in proto.metadata_props))
+        if not self.op.isprintable():  # Messages show an op without quotes.
+            self.op = repr(self.op)
         self.bodies = {a.name: Body(a.g) for a in proto.attribute if a.type == AttributeProto.GRAPH}
 
     @cached_property

@@ -7,7 +7,8 @@ import torch
 
 from tensorferry.errors import UnsupportedError
 from tensorferry.formats.dtypes import dtype_name
-from tensorferry.formats.tensor_proto import decode_shape, decode_tensor
+from tensorferry.formats.tensor_proto import claimed_bytes, decode_const, decode_shape, decode_tensor
+from tensorferry.frontends.tensorflow.flat_graph import FlatNode
 from tensorferry.graph.ir import DType
 from tensorferry.graph.sizes import short_float
 from tensorferry.rules.arguments import COMPLEX, ORDINARY, WIDE_UNSIGNED
@@ -15,6 +16,7 @@ from tensorferry.rules.op import dtype_text
 
 _TORCH_DTYPES = {dtype_text(dtype): dtype for dtype in (*ORDINARY, *WIDE_UNSIGNED, *COMPLEX)}
 _LIST_FIELDS = ("s", "i", "f", "b", "type", "shape", "tensor", "func")
+_SMALL_BYTES = 1024
 
 
 def dtype_of(enum: int) -> DType:
@@ -32,6 +34,12 @@ def to_constant(array: np.ndarray) -> Any:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def small_constant(node: FlatNode) -> np.ndarray | None:
+    """The value of a Const node that could be a setting or a shape."""
+    is_small = node.op == "Const" and claimed_bytes(node.proto.attr["value"].tensor) <= _SMALL_BYTES
+    return decode_const(node.proto) if is_small else None
 
 
 def decode_attribute(attribute: Any, *, exact_floats: bool = False) -> Any:

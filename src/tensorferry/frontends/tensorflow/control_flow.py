@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from tensorferry.errors import UnsupportedError
+from tensorferry.errors import FormatError, UnsupportedError
 from tensorferry.formats.tensor_proto import decode_shape
 from tensorferry.frontends.tensorflow.flat_graph import Body, FlatNode, TensorName
 from tensorferry.frontends.tensorflow.schedule import DataFlow
@@ -98,7 +98,9 @@ class ControlFlow:
             # A Switch takes only scalars.
             selector = selector if node.proto else assume(selector, torch.bool, ())
             return self._branch(node, truth(build, selector), arms[0], arms[1], build)
-        index = build.python(assume(selector, torch.int32, ()))
+        if assume(selector, torch.int32, ()).dtype != torch.int32:
+            raise FormatError(f"node {node.name!r} (Case): its index is not an int32. The graph is damaged.")
+        index = build.python(selector)
         if len(arms) > _LONGEST_CHAIN:
             index = build.compute(case_index, index, len(arms))
         return self._case(node, index, arms, 0, build)

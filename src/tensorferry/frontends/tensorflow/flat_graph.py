@@ -6,6 +6,7 @@ The nodes of a called function are named `call/node`. The call itself becomes an
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -307,4 +308,5 @@ class FlatGraph:
 
 def _bind_attributes(attrs: Mapping[str, Any], caller: FlatNode) -> dict[str, Any]:
     given = caller.attrs["f"].func.attr if caller.op in _CALLS else caller.attrs
-    return {name: given.get(value.placeholder, value) for name, value in attrs.items()}
+    # Like protobuf's own map, this gives an empty value for an attribute that the node lacks.
+    return defaultdict(message_class("AttrValue"), {n: given.get(v.placeholder, v) for n, v in attrs.items()})

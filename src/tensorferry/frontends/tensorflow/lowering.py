@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from tensorferry import limits
-from tensorferry.errors import FormatError, TensorferryError, UnsupportedError
+from tensorferry.errors import FormatError, UnsupportedError
+from tensorferry.frontends.blame import MISFITS
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.attributes import decode_attribute
 from tensorferry.frontends.tensorflow.control_flow import ControlFlow, Values
@@ -85,21 +86,28 @@ class Lowering:
         for tensor in (*outputs, *(tensor for node in nodes for tensor in node.inputs)):
             self._ports_used[tensor.node] = max(self._ports_used.get(tensor.node, 0), tensor.port + 1)
         for node in nodes:
-            results: dict[int, Value]
             build.origins = (Origin(node.name, node.op, self._without_model_name(node.segments[:-1], keep=0)),)
-            if node.op == "IdentityN":
-                results = {port: values[tensor] for port, tensor in enumerate(node.inputs) if tensor in values}
-            elif node.bodies:
-                results = self.control.lower(build, node, values)
-            else:
-                inputs = self.state.inputs_for(build, node, [self._value(values, tensor) for tensor in node.inputs])
-                results = dict(enumerate(self._lower_node(build, node, inputs)))
+            try:
+                results = self._results(build, node, values)
+            except MISFITS as error:
+                raise UnsupportedError(
+                    f"node {node.name!r} ({node.op}): its inputs or attributes are not valid "
+                    f"({type(error).__name__}: {error})."
+                ) from error
             is_fetchable = node.op != "IdentityN" and node.proto is not None
             for port, value in results.items():
                 if values.setdefault(TensorName(node.name, port), value) is value and is_fetchable:
                     label(value, [Source(f"{node.name}:{port}")])
         found = [self._value(values, tensor) for tensor in outputs]
         return found if self.control.depth else [self.state.read(build, value) for value in found]
+
+    def _results(self, build: Builder, node: FlatNode, values: Values) -> dict[int, Value]:
+        if node.op == "IdentityN":
+            return {port: values[tensor] for port, tensor in enumerate(node.inputs) if tensor in values}
+        if node.bodies:
+            return self.control.lower(build, node, values)
+        inputs = self.state.inputs_for(build, node, [self._value(values, tensor) for tensor in node.inputs])
+        return dict(enumerate(self._lower_node(build, node, inputs)))
 
     def variable(self, op: Op, dtype: DType) -> Value:
         node = self.graph[op.name]
@@ -168,12 +176,7 @@ class Lowering:
         rule = rule_for(node.op)
         assert rule is not None
         op = self._view(build, node, inputs)
-        try:
-            results = rule.apply(op)
-        except TensorferryError:
-            raise
-        except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError) as error:
-            raise op.refuse(f"its inputs or attributes are not valid ({type(error).__name__}: {error})") from error
+        results = rule.apply(op)
         for port, (value, dtype) in enumerate(zip(results, op.output_dtypes, strict=False)):
             if isinstance(dtype, torch.dtype) and isinstance(value.dtype, torch.dtype) and value.dtype != dtype:
                 raise op.refuse(f"its rule gives {dtype_text(value.dtype)}, but the op gives {dtype_text(dtype)}")

@@ -1,8 +1,7 @@
 """From a model file to a program."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from tensorferry import limits
 from tensorferry.errors import TensorferryError, UnsupportedError
 from tensorferry.formats.model_files import ModelFile
+from tensorferry.frontends import blame
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.interface import choose_interface, output_shape
@@ -25,15 +25,8 @@ from tensorferry.graph.trainable import TrainableChoice
 from tensorferry.rules.op import dtype_text
 
 
-@contextmanager
-def naming_file(model: ModelFile) -> Iterator[None]:
-    """Put the file in front of errors that name only a node."""
-    try:
-        yield
-    except TensorferryError as error:
-        if str(error).startswith(os.path.join(model.path.parent, "")):
-            raise
-        raise type(error)(f"{model.path}: {error}") from error
+def naming_file(model: ModelFile) -> AbstractContextManager[None]:
+    return blame.naming_file(model.path)
 
 
 def read_program(
@@ -79,16 +72,7 @@ def read_program(
 
 def _refuse_gaps(nodes: list[FlatNode]) -> None:
     if missing := unsupported_ops(nodes):
-        lines = [
-            f"  {op}: node {names[0]!r}"
-            + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-            + (f" ({reason})" if (reason := reason_to_refuse(op)) else "")
-            for op, names in missing.items()
-        ]
-        raise UnsupportedError(
-            "\n".join([f"no rule for {len(missing)} op type{'s' * (len(missing) > 1)}:", *lines])
-            + "\nCut them off with --inputs and --outputs, or add rules with `tensorferry.rules.register`."
-        )
+        raise blame.missing_rules({op: (names, reason_to_refuse(op)) for op, names in missing.items()})
     if unfed := [node.name for node in walk(nodes) if node.op in PLACEHOLDERS]:
         raise TensorferryError(
             f"the outputs also need {', '.join(map(repr, unfed))}. Add to --inputs (inputs=), or leave that option out."

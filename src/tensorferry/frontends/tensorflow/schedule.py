@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorferry.formats.tensor_proto import decode_const
+import numpy as np
+
 from tensorferry.frontends.tensorflow import frames
+from tensorferry.frontends.tensorflow.attributes import small_constant
 from tensorferry.frontends.tensorflow.flat_graph import BLOCK_OPS, Body, FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.ordering import in_order
 
@@ -158,8 +160,9 @@ class DataFlow:
             if node.op in ("If", "Case") and node.bodies:
                 source = self.origin(node.inputs[0], ("Identity", "PlaceholderWithDefault"))
                 constant = None if source in self._fed else self.nodes.get(source.node)
-                if constant and constant.op == "Const" and (data := decode_const(constant.proto)).shape == ():
-                    arm = int(not data.item()) if node.op == "If" else int(data.item())
+                scalar = small_constant(constant) if constant else None
+                if scalar is not None and scalar.shape == () and (node.op == "If" or scalar.dtype == np.int32):
+                    arm = int(not scalar.item()) if node.op == "If" else scalar.item()
                     node.bodies = (node.bodies[arm if 0 <= arm < len(node.bodies) else -1],)
             for body in node.bodies:
                 self.without_untaken_arms(body.nodes)

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tensorferry.errors import FormatError
 from tensorferry.formats.model_files import ModelFile
-from tensorferry.formats.tensor_proto import decode_const
+from tensorferry.frontends.tensorflow.attributes import small_constant
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName
 from tensorferry.frontends.tensorflow.variables import VARIABLE_OPS, Variable, assigned_variable, variable_name
 from tensorferry.graph.sizes import short_float
@@ -155,8 +156,10 @@ class Training:
         shape = self._graph[self._graph.origin_of(draw.input(0)).node]
         if shape.op == "Pack":
             sizes = [self._number(tensor) for tensor in shape.inputs]
-        elif shape.op in ("Const", "Shape"):
-            sizes = decode_const(shape.proto).ravel().tolist() if shape.op == "Const" else []
+        elif (known := small_constant(shape)) is not None:
+            sizes = known.ravel().tolist()
+        elif shape.op == "Shape":
+            sizes = []
         else:
             return None
         shared = tuple(axis - len(sizes) for axis, size in enumerate(sizes) if size == 1)
@@ -182,15 +185,14 @@ class Training:
 
     def _number(self, tensor: TensorName, depth: int = 3) -> float | None:
         node = self._graph[self._graph.origin_of(tensor, ("Identity", "Cast")).node]
-        if node.op == "Const":
-            array = decode_const(node.proto)
-            return short_float(array.item()) if array.size == 1 and array.dtype != object else None
+        if (array := small_constant(node)) is not None:
+            return short_float(array.item()) if array.size == 1 and array.dtype.kind not in "Oc" else None
         if node.op == "Merge" and depth:
             # TF1's layers choose between the momentum in training, and 1 otherwise.
             numbers = [self._number(arm, depth - 1) for arm in node.inputs]
             return next((number for number in numbers if number != 1), None) if 1 in numbers else None
         if node.op == "Sub" and depth:
-            left, right = (self._number(operand, depth - 1) for operand in node.inputs)
+            left, right = (self._number(node.input(position), depth - 1) for position in (0, 1))
             return None if left is None or right is None else left - right
         return None
 
@@ -202,8 +204,8 @@ class Training:
         for object_id, text in texts.items():
             try:
                 layer = json.loads(text)
-                configs[object_id] = {**layer["config"], "class_name": layer["class_name"], "name": layer["name"]}
-            except (ValueError, KeyError, TypeError):
+                configs[object_id] = {**layer["config"], **{key: str(layer[key]) for key in ("class_name", "name")}}
+            except (ValueError, KeyError, TypeError, RecursionError):
                 continue  # Objects other than layers keep anything here, or nothing.
         return configs
 
@@ -230,13 +232,21 @@ class Training:
             for child in self._objects.nodes[object_id].children
         }
         for object_id, config in self._configs.items():
-            kind, scope = str(config["class_name"]), (str(config["name"]),)
-            if kind == "MultiHeadAttention" and config.get("dropout"):
-                self._dropouts[(*scope, "dropout")] = Dropout(float(config["dropout"]))
-            elif kind.startswith(("Dropout", "SpatialDropout")) and config.get("rate") and object_id not in nested:
-                self._dropouts[scope] = Dropout(float(config["rate"]), _configured_axes(kind, config))
-            elif kind in _OTHER_RANDOM_LAYERS or config.get("dropout") or config.get("recurrent_dropout"):
-                self._lost.add(scope)
+            try:
+                self._read_config(config, is_nested=object_id in nested)
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise FormatError(
+                    f"its Keras metadata for layer {config['name']!r} is damaged ({type(error).__name__}: {error})."
+                ) from error
+
+    def _read_config(self, config: dict[str, Any], *, is_nested: bool) -> None:
+        kind, scope = config["class_name"], (config["name"],)
+        if kind == "MultiHeadAttention" and config.get("dropout"):
+            self._dropouts[(*scope, "dropout")] = Dropout(float(config["dropout"]))
+        elif kind.startswith(("Dropout", "SpatialDropout")) and config.get("rate") and not is_nested:
+            self._dropouts[scope] = Dropout(float(config["rate"]), _configured_axes(kind, config))
+        elif kind in _OTHER_RANDOM_LAYERS or config.get("dropout") or config.get("recurrent_dropout"):
+            self._lost.add(scope)
 
 
 def _configured_axes(kind: str, config: dict[str, Any]) -> tuple[int, ...]:

@@ -77,6 +77,8 @@ class Variables:
                 f"the checkpoint holds no value for variable {name!r}. Is it this model's checkpoint?"
             )
         info, region = checkpoint.info(key), _region(part)
+        if len(region) not in (0, len(info.shape)):
+            raise FormatError(f"the saver's slice {part!r} does not fit {key!r} in the checkpoint. Is it this model's?")
         shape = tuple(len(range(size)[region[axis]]) if region else size for axis, size in enumerate(info.shape))
         self._check_type(node, name, info.dtype, shape)
         object_id = self._object_ids.get(key)
@@ -141,7 +143,8 @@ class Variables:
                 source = graph[graph.origin_of(tensor).node]
                 strings[tensor] = decode_const(source.proto).ravel() if source.op == "Const" else ()
             items = strings[tensor]
-            return items[position].decode(errors="surrogateescape") if position < len(items) else ""
+            item = items[position] if position < len(items) else None
+            return item.decode(errors="surrogateescape") if isinstance(item, bytes) else ""
 
         for name, node in self._assignments([TensorName.parse(self._meta_graph.saver_def.restore_op_name).node]):
             value = graph.origin_of(node.inputs[1])

@@ -62,7 +62,7 @@ def _pad(build: Builder, x: Value, paddings: Any, value: Any = 0) -> Value | Non
 def _conv(
     build: Builder, x: Value, weight: Value, stride: Any, padding: Any, dilation: Any, groups: Any, bias: Any = None
 ) -> Value | None:
-    if weight.sizes is None or 0 in weight.sizes:
+    if weight.sizes is None or 0 in weight.sizes or len(weight.sizes) < 3 or x.rank not in (None, weight.rank):
         return None
     # A wrong guess of the channels cannot go unnoticed: torch checks them against the weight.
     channels = x.shape[1] if x.shape else None

@@ -1,0 +1,50 @@
+"""The refusals that every front end words alike."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tensorferry.errors import TensorferryError, UnsupportedError
+
+# What rules, passes and torch raise when a file's nodes do not fit their ops or each other.
+MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """Put the model's file in front of errors that name only a node."""
+    try:
+        yield
+    except TensorferryError as error:
+        if str(error).startswith((str(path), os.path.join(path.parent, ""))):
+            raise
+        raise type(error)(f"{path}: {error}") from error
+    except RecursionError as error:
+        raise UnsupportedError(f"{path}: its parts nest too deeply.") from error
+
+
+def missing_rules(gaps: Mapping[str, tuple[Sequence[str], str | None]]) -> UnsupportedError:
+    """`gaps` gives each op's nodes, and the reason if there is one."""
+    lines = [
+        f"  {op}: node {nodes[0]!r}"
+        + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+        + (f" ({reason})" if reason else "")
+        for op, (nodes, reason) in gaps.items()
+    ]
+    return UnsupportedError(
+        "\n".join([f"no rule for {len(gaps)} op type{'s' * (len(gaps) > 1)}:", *lines])
+        + "\nCut them off with --inputs and --outputs, or add rules with `tensorferry.rules.register`."
+    )
+
+
+@contextmanager
+def refusing_misfits(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Around the stages after a front end. They take a graph for valid, and a front end cannot check every shape."""
+    try:
+        yield
+    except MISFITS as error:
+        raise UnsupportedError(
+            f"{path}: its nodes do not fit together ({type(error).__name__}: {error}). "
+            "If the model runs in its own framework, the fault is tensorferry's; please report it."
+        ) from error
