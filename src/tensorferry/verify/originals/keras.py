@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.formats.keras_files import read_keras_file
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.keras.interface import choose_interface
-from tensorferry.frontends.keras.reader import naming_file, open_model
+from tensorferry.frontends.keras.reader import open_model
 from tensorferry.frontends.keras.specs import leaves
 from tensorferry.verify import runtimes
 from tensorferry.verify.originals import Manifest, Original, Settings

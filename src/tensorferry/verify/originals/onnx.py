@@ -11,7 +11,7 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto, helper
 
 from tensorferry.errors import UnsupportedError
 from tensorferry.formats.onnx_files import read_model
-from tensorferry.frontends.onnx.reader import naming_file
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.onnx.structure import OnnxNode
 from tensorferry.frontends.onnx.types import encode_type
 from tensorferry.verify import runtimes

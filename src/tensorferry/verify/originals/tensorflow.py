@@ -7,9 +7,9 @@ from typing import Any
 from tensorferry.formats.file_kinds import read_bytes
 from tensorferry.formats.graph_files import text_kind
 from tensorferry.formats.model_files import open_model
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph
 from tensorferry.frontends.tensorflow.interface import choose_interface
-from tensorferry.frontends.tensorflow.reader import naming_file
 from tensorferry.frontends.tensorflow.refusals import refuse_outside_effects
 from tensorferry.verify import runtimes
 from tensorferry.verify.originals import Manifest, Original, Settings, names
@@ -33,7 +33,7 @@ class TensorFlowOriginal(Original):
     def bind(self, manifest: Manifest) -> None:
         source = manifest["source"]
         meta_graph = self._meta_graph = self._model.select(source["tags"] or None)
-        with naming_file(self._model):
+        with naming_file(self.path):
             chosen = source["signature"], names(manifest, "inputs"), names(manifest, "outputs")
             found = choose_interface(FlatGraph(meta_graph), meta_graph, *chosen)
         # The model may have been saved again since, with other numbers in the names of its tensors.
@@ -44,7 +44,7 @@ class TensorFlowOriginal(Original):
 
     def job(self, manifest: Manifest, tensors: list[str], settings: Settings, scratch: Path) -> dict[str, Any]:
         returned, fed = ([port["tensor"] for port in manifest[role]] for role in ("outputs", "inputs"))
-        with naming_file(self._model):
+        with naming_file(self.path):
             refuse_outside_effects(self._meta_graph, returned, fed)
         checkpoint = self._model.checkpoint
         return {
