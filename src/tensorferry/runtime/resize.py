@@ -81,7 +81,8 @@ def resize_area(x: Tensor, size: Sequence[int], align_corners: bool = False) -> 
     for dim, new in zip((2, 3), size, strict=True):
         step = _resize_step(x.shape[dim], new, align_corners)
         start, end = (_resize_positions(x, dim, new, align_corners, shift) for shift in (0, 1))
-        taps = start.floor() + torch.arange(math.ceil(step) + 1, device=x.device)[:, None]
+        reach = 1 if x.is_meta else math.ceil(step) + 1  # a meta tensor has only a shape to find
+        taps = start.floor() + torch.arange(reach, device=x.device)[:, None]
         covered = (torch.minimum(taps + 1, end) - torch.maximum(taps, start)).clamp(min=0)
         covered = torch.where((taps < start) & (end < taps + 1), step, covered)  # as above, but not rounded
         # A tap that covers nothing rereads the first pixel, so that a NaN next door stays out.

@@ -51,7 +51,9 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     # The fraction converges fast left of the mean, and the function is symmetric.
     mirror = at > (p + 1) / (p + q + 2)
     first = torch.where(mirror, q, p)
-    fraction = _beta_fraction(first, torch.where(mirror, p, q), torch.where(mirror, 1 - at, at))
+    # Outside the domain it need not converge, and would hold up the other elements.
+    point = torch.where((p > 0) & (q > 0), torch.where(mirror, 1 - at, at), 0).clamp(min=0)
+    fraction = _beta_fraction(first, torch.where(mirror, p, q), point)
     tail = torch.exp(p * at.log() + q * torch.log1p(-at) - log_beta) / (first * fraction)
     result = torch.where((p > 0) & (q > 0), torch.where(mirror, 1 - tail, tail), math.nan)
     is_step = (torch.minimum(p, q) == 0) & (p != q) & (at >= 0) & (at <= 1)
