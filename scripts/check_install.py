@@ -2,7 +2,7 @@
 
     python scripts/check_install.py wheel sdist git lowest
 
-`lowest` is the wheel with every extra, and each dependency at its lower bound. It downloads gigabytes, since the CPU
+`lowest` is the wheel with its extras, and each dependency at its lower bound. It downloads gigabytes, since the CPU
 build of an old torch is not on PyPI.
 """
 
@@ -62,7 +62,9 @@ def run(*words: object, cwd: Path, status: int = 0) -> str:
 
 def lower_bounds() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    # Ray's bound is the version that the tests use, and it needs a newer pyarrow than we do.
+    extras = [group for name, group in project["optional-dependencies"].items() if name != "ray"]
+    groups = [project["dependencies"], *extras]
     return [requirement.replace(">=", "==") for group in groups for requirement in group if ">=" in requirement]
 
 
