@@ -1,4 +1,4 @@
-"""One rank of the distributed test. The first phase reads an epoch and saves a state midway; the second resumes."""
+"""The ranks of the distributed test. The first phase reads an epoch and saves a state midway; the second resumes."""
 
 import json
 import os
@@ -32,20 +32,23 @@ def read(phase, options, files, checkpoint, start_method):
     return {"before": batches[:11], "whole": batches}
 
 
-def main(phase, rank, folder, *files):
+def run_rank(rank, phase, folder, files):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.distributed.init_process_group("gloo", f"file://{folder}/{phase}.store", rank=int(rank), world_size=2)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/{phase}.store", rank=rank, world_size=2)
     results = {}
     for mode, options in MODES.items():
         # A spawned worker has no process group of its own to ask for its rank. It is slow to start, so only once.
-        start_method = "spawn" if (phase, mode, rank) == ("second", "shuffled", "1") else "fork"
+        start_method = "spawn" if (phase, mode, rank) == ("second", "shuffled", 1) else "fork"
         results[mode] = read(phase, options, files, Path(folder, f"{mode}{rank}.pt"), start_method)
     gathered = [None, None]
     torch.distributed.all_gather_object(gathered, results)
-    if rank == "0":
+    if rank == 0:
         Path(folder, f"{phase}.json").write_text(json.dumps(gathered))
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # Each phase has new processes. They are forked, so that torch is imported only once.
+    folder, *files = sys.argv[1:]
+    for phase in ("first", "second"):
+        torch.multiprocessing.start_processes(run_rank, (phase, folder, files), nprocs=2, start_method="fork")

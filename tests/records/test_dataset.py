@@ -268,17 +268,9 @@ def test_arguments_that_cannot_work(files, options):
 
 
 def test_two_distributed_processes_with_two_workers_each_and_a_resume(files, tmp_path):
-    def run(phase):
-        script = Path(__file__).with_name("distributed_rank.py")
-        ranks = [subprocess.Popen([sys.executable, script, phase, str(rank), tmp_path, *files]) for rank in range(2)]
-        try:
-            assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-        finally:
-            for rank in ranks:
-                rank.kill()
-        return json.loads((tmp_path / f"{phase}.json").read_text())
-
-    first, second = run("first"), run("second")
+    script = Path(__file__).with_name("distributed_rank.py")
+    subprocess.run([sys.executable, script, tmp_path, *files], check=True, timeout=480)
+    first, second = (json.loads((tmp_path / f"{phase}.json").read_text()) for phase in ("first", "second"))
     for mode, expected in (("ordered", TOTAL), ("shuffled", TOTAL), ("equal", 608)):
         resumed = [first[rank][mode]["before"] + second[rank][mode]["after"] for rank in range(2)]
         assert resumed == [first[rank][mode]["whole"] for rank in range(2)]

@@ -1,6 +1,7 @@
+import importlib.util
 import os
-import subprocess
-import sys
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ def rows(start, stop):
 
 def test_the_index_is_the_tfrecord_packages(write, tmp_path):
     path = write(rows(0, 200))
-    # In a process of its own, because that package and TensorFlow cannot be imported together.
-    subprocess.run([sys.executable, "-m", "tfrecord.tools.tfrecord2idx", path, tmp_path / "theirs"], check=True)
+    # By its file, because that package and TensorFlow cannot be imported together.
+    tool = Path(importlib.util.find_spec("tfrecord").origin).parent / "tools/tfrecord2idx.py"
+    runpy.run_path(str(tool))["create_index"](path, tmp_path / "theirs")
     assert write_index(path) == 200
     assert (tmp_path / "data.tfrecord.idx").read_bytes() == (tmp_path / "theirs").read_bytes()
     assert IndexedDataset(path, index=tmp_path / "theirs")[150]["id"].tolist() == [150]

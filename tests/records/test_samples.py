@@ -25,7 +25,8 @@ def real_files(shared, tf):
     files = []
     for row in csv.DictReader((folder / "SOURCES.tsv").read_text().splitlines(), delimiter="\t"):
         path = str(folder / row["file"])
-        records = list(tf.data.TFRecordDataset(path, row["compression"].replace("none", "")).as_numpy_iterator())
+        batches = tf.data.TFRecordDataset(path, row["compression"].replace("none", "")).batch(1000)
+        records = [record for batch in batches.as_numpy_iterator() for record in batch]
         assert len(records) == int(row["records_per_TF"])
         files.append((path, row["message_kind"], records))
     return files

@@ -22,7 +22,8 @@ from tensorferry.records import RecordWriter, read_records
 def test_tensorflow_reads_what_is_written(write, tf, name, compression, tf_name, count):
     records = [np.random.default_rng(i).bytes(i) for i in range(count)]
     path = write(records, name, compression=compression)
-    assert list(tf.data.TFRecordDataset(str(path), tf_name).batch(3000).unbatch().as_numpy_iterator()) == records
+    batches = tf.data.TFRecordDataset(str(path), tf_name).batch(3000).as_numpy_iterator()
+    assert [record for batch in batches for record in batch] == records
 
 
 @pytest.mark.parametrize(
