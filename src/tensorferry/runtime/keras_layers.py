@@ -22,7 +22,7 @@ def keras_relu(x: Tensor, slope: float = 0.0, limit: float | None = None, thresh
     return (above if limit is None else above.clamp(0, limit)) - slope * F.relu(threshold - x)
 
 
-def unit_length(x: Tensor, dim: int | Sequence[int], eps: float = 1e-12) -> Tensor:
+def unit_length(x: Tensor, dim: int | tuple[int, ...] | list[int], eps: float = 1e-12) -> Tensor:
     """`eps` bounds the squared length, not the length as in `F.normalize`."""
     return x * x.square().sum(dim, keepdim=True).clamp(min=eps).rsqrt()
 
@@ -49,7 +49,8 @@ def masked_group_norm(
 def locally_connected(x: Tensor, weight: Tensor, kernel: Sequence[int], stride: Sequence[int]) -> Tensor:
     """Channels first, with other weights at each position. `weight` is (positions, *kernel, in, out)."""
     patches = extract_patches(x, kernel, stride, [1] * len(kernel), [(0, 0)] * len(kernel))
-    return torch.einsum("bfp,pfo->bop", patches.flatten(2), weight.flatten(1, -2)).unflatten(2, patches.shape[2:])
+    flat = torch.einsum("bfp,pfo->bop", patches.flatten(2), weight.flatten(1, -2))
+    return torch.unflatten(flat, 2, patches.shape[2:])
 
 
 def locally_connected_matrix(
@@ -70,7 +71,8 @@ def locally_connected_matrix(
         matrix = weight.new_zeros(connected.shape).masked_scatter(connected, weight)
     else:
         matrix = weight.reshape(connected.shape[::-1]).T * connected
-    return F.linear(x.flatten(1), matrix).unflatten(1, (filters, *counts) if channel_dim == 1 else (*counts, filters))
+    shape = (filters, *counts) if channel_dim == 1 else (*counts, filters)
+    return torch.unflatten(F.linear(x.flatten(1), matrix), 1, shape)
 
 
 def crop_to_aspect(x: Tensor, height: int, width: int) -> Tensor:

@@ -188,9 +188,8 @@ class ConvLSTM(LSTMRecurrence):
 
     def project_input(self, x: Tensor, rows: slice) -> Tensor:
         weight, bias = self.weights_for("ih", rows)
-        return conv(x.flatten(0, 1), weight, self.stride, self.padding, self.dilation, 1, bias).unflatten(
-            0, x.shape[:2]
-        )
+        flat = conv(x.flatten(0, 1), weight, self.stride, self.padding, self.dilation, 1, bias)
+        return torch.unflatten(flat, 0, x.shape[:2])
 
     def project_state(self, h: Tensor, rows: slice) -> Tensor:
         ones = [1] * len(self.stride)
