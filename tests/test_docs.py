@@ -1,7 +1,7 @@
 """The examples of the README and the docs run, and their links lead somewhere.
 
-A page's blocks run in order, in a folder that holds the files they name. A comment `<!-- not run: REASON -->` above a
-block leaves it out. Of a console block, the `tensorferry` commands run.
+A page's blocks run in order, in a folder that holds the files they name. Those are the `python` blocks, and the
+`tensorferry` commands of the `console` blocks. An excerpt, or what needs a bucket, is fenced as `py` or `sh`.
 """
 
 import re
@@ -17,7 +17,7 @@ from tensorferry.records import RecordWriter
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PRELUDE = """
 import doctest, torch
 from tensorferry.cli import main as _main
@@ -37,7 +37,7 @@ def _session(text):
 
 def examples(page):
     blocks = BLOCK.findall(page.read_text())
-    return [(language, text) for skipped, language, text in blocks if not skipped and language in ("python", "console")]
+    return [(language, text) for language, text in blocks if language in ("python", "console")]
 
 
 def keras_file(request):
@@ -61,8 +61,7 @@ def records(request):
 
 
 def robot_data(request):
-    (source,) = (request.getfixturevalue("shared") / "data/records/tfds").rglob("bridge_dataset")
-    Path("bridge_dataset").symlink_to(source)
+    Path("bridge_dataset").symlink_to(request.getfixturevalue("shared") / "data/records/tfds/bridge_dataset")
 
 
 # What a reader brings to a page, besides `saved_model` and `images`.
