@@ -65,10 +65,6 @@ class KerasFile:
     optimizer_weights: tuple[SavedWeight, ...]
 
 
-def is_hdf5(path: Path) -> bool:
-    return path.is_file() and read_bytes(path, len(_SIGNATURE)) == _SIGNATURE
-
-
 def read_keras_file(path: Path) -> KerasFile:
     """Everything but the weights' values, which `SavedWeight.read` fetches."""
     if read_bytes(path, len(_SIGNATURE)) != _SIGNATURE:

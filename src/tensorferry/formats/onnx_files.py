@@ -1,9 +1,10 @@
 """Read an ONNX file. External data stays on disk until a tensor is asked for."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tensorferry.errors import FormatError
 from tensorferry.formats.file_kinds import FETCH_AGAIN, ONNX, identify, read_bytes
@@ -22,3 +23,14 @@ def read_model(path: Path) -> onnx.ModelProto:
         lacking = "opset" if model.HasField("graph") else "graph"
         raise FormatError(f"{path} holds no {lacking}, so it is cut short or no ONNX model. {FETCH_AGAIN}")
     return model
+
+
+def data_locations(message: Message) -> Iterator[onnx.StringStringEntryProto]:
+    """The entry that names each external tensor's file, anywhere in a model."""
+    if isinstance(message, onnx.TensorProto):
+        yield from (entry for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from data_locations(inner)

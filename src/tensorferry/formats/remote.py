@@ -6,9 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from tensorferry.errors import FormatError, TensorferryError, missing_extra
 from tensorferry.formats.file_kinds import ONNX, identify, is_sorted_table
@@ -229,20 +228,10 @@ def _shard_count(index: Path) -> int:
 
 def _external_data_of(model: Path) -> list[str]:
     try:
-        import onnx
+        from tensorferry.formats.onnx_files import data_locations, read_model
     except ImportError:
         raise missing_extra("Reading an ONNX model", "onnx", "onnx") from None
-
-    def locations(message: Any) -> Iterator[str]:
-        if isinstance(message, onnx.TensorProto):
-            yield from (entry.value for entry in message.external_data if entry.key == "location")
-            return
-        for field, value in message.ListFields():
-            if field.message_type:
-                for inner in [value] if isinstance(value, Message) else value:
-                    yield from locations(inner)
-
     try:
-        return sorted(set(locations(onnx.ModelProto.FromString(model.read_bytes()))))
-    except DecodeError:
+        return sorted({entry.value for entry in data_locations(read_model(model))})
+    except FormatError:
         return []  # The model's own reader will say what is wrong.

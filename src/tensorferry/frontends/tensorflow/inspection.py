@@ -8,12 +8,13 @@ from tensorferry.errors import TensorferryError
 from tensorferry.formats.dtypes import dtype_name
 from tensorferry.formats.model_files import ModelFile
 from tensorferry.formats.tensor_proto import decode_shape
+from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.inspection import empty_report
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.interface import choose_interface, output_shape, signature_tensors, signatures_of
 from tensorferry.frontends.tensorflow.lowering import unsupported_ops
-from tensorferry.frontends.tensorflow.reader import naming_file, read_program
+from tensorferry.frontends.tensorflow.reader import read_program
 from tensorferry.frontends.tensorflow.schedule import schedule
 from tensorferry.frontends.tensorflow.variables import VARIABLE_OPS, Variables, variable_name
 from tensorferry.graph.ir import Shape
@@ -35,7 +36,7 @@ def describe_model(
     try:
         meta_graph = model.select(tags)
         report["tags"] = sorted(meta_graph.meta_info_def.tags)
-        with naming_file(model):
+        with naming_file(model.path):
             _describe_graph(report, model, meta_graph, signature, inputs, outputs)
     except TensorferryError as error:
         # A wrong option is the user's to mend. A model that leaves the choice open is still worth showing.

@@ -1,7 +1,6 @@
 """From a model file to a program."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from tensorferry import limits
 from tensorferry.errors import TensorferryError, UnsupportedError
 from tensorferry.formats.model_files import ModelFile
-from tensorferry.frontends import blame
+from tensorferry.frontends.blame import missing_rules, naming_file
 from tensorferry.frontends.tensorflow import node_types
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph, FlatNode, TensorName, walk
 from tensorferry.frontends.tensorflow.interface import choose_interface, output_shape
@@ -25,10 +24,6 @@ from tensorferry.graph.trainable import TrainableChoice
 from tensorferry.rules.op import dtype_text
 
 
-def naming_file(model: ModelFile) -> AbstractContextManager[None]:
-    return blame.naming_file(model.path)
-
-
 def read_program(
     model: ModelFile,
     *,
@@ -39,7 +34,7 @@ def read_program(
     choice: TrainableChoice,
 ) -> Program:
     meta_graph = model.select(tags)
-    with naming_file(model):
+    with naming_file(model.path):
         flat = FlatGraph(meta_graph)
         interface = choose_interface(flat, meta_graph, signature, inputs, outputs)
         wanted = list(interface.outputs.values())
@@ -72,7 +67,7 @@ def read_program(
 
 def _refuse_gaps(nodes: list[FlatNode]) -> None:
     if missing := unsupported_ops(nodes):
-        raise blame.missing_rules({op: (names, reason_to_refuse(op)) for op, names in missing.items()})
+        raise missing_rules({op: (names, reason_to_refuse(op)) for op, names in missing.items()})
     if unfed := [node.name for node in walk(nodes) if node.op in PLACEHOLDERS]:
         raise TensorferryError(
             f"the outputs also need {', '.join(map(repr, unfed))}. Add to --inputs (inputs=), or leave that option out."

@@ -37,6 +37,8 @@ def open_session(job: dict[str, Any], meta_graph: Any, fetches: list[str], *, is
         if job["kind"] == "SavedModel":
             file = Path(job["file"])
             is_as_saved = not is_edited and file.name == "saved_model.pb" and not job["is_text"]
+            # TensorFlow takes the path of the variables for a pattern.
+            is_as_saved = is_as_saved and not any(char in str(file) for char in "[*?")
             folder = file.parent if is_as_saved else _saved(meta_graph, file, job["scratch"])
             v1.saved_model.load(session, job["tags"], str(folder))
         else:

@@ -7,10 +7,10 @@ from typing import Any
 # First, as it says how to install onnx.
 from tensorferry.frontends.onnx.interface import Interface  # isort: skip
 
-from onnx import ModelProto, StringStringEntryProto, TensorProto, helper
+from onnx import ModelProto, StringStringEntryProto, helper
 
 from tensorferry.errors import UnsupportedError
-from tensorferry.formats.onnx_files import read_model
+from tensorferry.formats.onnx_files import data_locations, read_model
 from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.onnx.structure import OnnxNode
 from tensorferry.frontends.onnx.types import encode_type
@@ -103,12 +103,5 @@ class ONNXOriginal(Original):
 
 def _data_locations(model: ModelProto) -> list[StringStringEntryProto]:
     """Without those that point out of the model's folder, which ONNX Runtime refuses."""
-    graphs = [graph for graph, _ in graphs_in(model.graph)]
-    stored = [
-        *(tensor for graph in graphs for tensor in graph.initializer),
-        *(tensor.values for graph in graphs for tensor in graph.sparse_initializer),
-        *(attribute.t for graph in graphs for node in graph.node for attribute in node.attribute),
-    ]
-    external = (tensor for tensor in stored if tensor.data_location == TensorProto.EXTERNAL)
-    entries = (entry for tensor in external for entry in tensor.external_data if entry.key == "location")
+    entries = data_locations(model)
     return [entry for entry in entries if not (place := PurePath(entry.value)).anchor and ".." not in place.parts]

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorferry.formats.file_kinds import read_bytes
 from tensorferry.formats.graph_files import text_kind
+from tensorferry.formats.locate import own_meta
 from tensorferry.formats.model_files import open_model
 from tensorferry.frontends.blame import naming_file
 from tensorferry.frontends.tensorflow.flat_graph import FlatGraph
@@ -50,6 +51,17 @@ class TensorFlowOriginal(Original):
         return {
             "kind": self._model.kind,
             "is_text": text_kind(read_bytes(self.path, 2**16)) is not None,
-            "checkpoint": None if checkpoint is None else os.path.abspath(checkpoint.path).removesuffix(".index"),
+            "checkpoint": None if checkpoint is None else _plain_prefix(checkpoint.path, scratch),
             "scratch": str(scratch),
         }
+
+
+def _plain_prefix(index: Path, scratch: Path) -> str:
+    """TensorFlow takes a checkpoint's prefix for a pattern. One with brackets or wildcards is reached through links."""
+    index, stem = Path(os.path.abspath(index)), own_meta(index).name.removesuffix(".meta")
+    if any(char in str(index.parent / stem) for char in "[*?"):
+        for file in index.parent.iterdir():
+            if file.name.startswith(stem):
+                (scratch / f"checkpoint{file.name.removeprefix(stem)}").symlink_to(file)
+        index = scratch / f"checkpoint{index.name.removeprefix(stem)}"
+    return str(index).removesuffix(".index")
