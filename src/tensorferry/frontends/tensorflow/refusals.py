@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorferry.errors import UnsupportedError
 from tensorferry.frontends.tensorflow.flat_graph import TensorName, functions_named
-from tensorferry.frontends.tensorflow.variables import init_nodes
+from tensorferry.frontends.tensorflow.variables import init_nodes, local_initializers
 
 _REASONS = {
     "ReadFile": "a converted model reads no files; read the file yourself, and feed its bytes at this node",
@@ -40,8 +40,10 @@ def refuse_outside_effects(meta_graph: Any, outputs: Iterable[str], fed: Iterabl
     """
     fillers = [node.name for node in meta_graph.graph_def.node if node.op.startswith(("Initialize", "LookupTableImp"))]
     roots = [*outputs, meta_graph.saver_def.restore_op_name, *init_nodes(meta_graph), *fillers]
+    roots += local_initializers(meta_graph).values()
     for node in _may_run(meta_graph.graph_def, roots, set(map(TensorName.parse, fed))):
-        if reason_to_refuse(node.op):
+        only_prints = node.op.startswith("Print") and b"file:" not in node.SerializeToString()
+        if reason_to_refuse(node.op) and not only_prints:
             raise UnsupportedError(
                 f"TensorFlow would run node {node.name!r} ({node.op}), which can reach files, the network or Python. "
                 "Export the model without it."

@@ -59,6 +59,14 @@ def init_nodes(meta_graph: Any) -> list[str]:
     return [TensorName.parse(name).node for name in names]
 
 
+def local_initializers(meta_graph: Any) -> dict[str, str]:
+    """The node that initializes each of TF1's local variables."""
+    collections = meta_graph.collection_def
+    items = collections["local_variables"].bytes_list.value if "local_variables" in collections else ()
+    described = [parse_entry("VariableDef", item) for item in items]
+    return {TensorName.parse(v.variable_name).node: TensorName.parse(v.initializer_name).node for v in described}
+
+
 class Variables:
     def __init__(self, model: ModelFile, meta_graph: Any, graph: FlatGraph) -> None:
         self._model, self._meta_graph, self._graph = model, meta_graph, graph
@@ -127,10 +135,7 @@ class Variables:
 
     @cached_property
     def _local_initializers(self) -> dict[str, str]:
-        collections = self._meta_graph.collection_def
-        items = collections["local_variables"].bytes_list.value if "local_variables" in collections else ()
-        described = [parse_entry("VariableDef", item) for item in items]
-        return {TensorName.parse(v.variable_name).node: TensorName.parse(v.initializer_name).node for v in described}
+        return local_initializers(self._meta_graph)
 
     @cached_property
     def _restored(self) -> dict[str, tuple[str, str]]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf  # type: ignore[import-untyped]
 from google.protobuf import text_format
+from tensorflow.core.framework import variable_pb2  # type: ignore[import-untyped]
 from tensorflow.core.protobuf import saved_model_pb2  # type: ignore[import-untyped]
 
-from .tensorflow_graphs import pruned
+from .tensorflow_graphs import node_of, pruned
 
 v1 = tf.compat.v1
 _TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
@@ -68,6 +69,11 @@ def _load_graph(session: Any, job: dict[str, Any], meta_graph: Any, fetches: lis
         for node in graph_def.node
         if node.op.startswith(_TABLE_FILLERS) and node.input[0] in used and node.name not in restoring
     ]
+    # Local variables, such as a metric's counts, are not saved.
+    local = meta_graph.collection_def.get("local_variables")
+    for variable in map(variable_pb2.VariableDef.FromString, local.bytes_list.value if local else ()):
+        if node_of(variable.variable_name) in used - restoring:
+            fillers.append(variable.initializer_name)
     if job["checkpoint"] and not restore:
         v1.train.import_meta_graph(meta_graph, clear_devices=True).restore(session, job["checkpoint"])
     else:
