@@ -154,7 +154,7 @@ def test_skipping_finds_a_file_that_was_appended_to_a_cut_one(path):
         (b"<!DOCTYPE html><html><body>Sign in</body></html>", "HTML"),
         (b"PK\x03\x04" + bytes(range(60)), "zip archive"),
         (b"\x28\xb5\x2f\xfd" + bytes(range(60)), "not with gzip or zlib"),
-        (gzip.compress(b"id,label\n1,2\n3,4\n"), "not a TFRecord"),
+        (gzip.compress(b"id,label\n1,2\n3,4\n", mtime=0), "not a TFRecord"),
     ],
 )
 def test_a_wrong_file_is_named_for_what_it_is(path, content, cause):
