@@ -1,6 +1,6 @@
 """The latency of converted models, plain and optimized, beside TensorFlow's serving signature and ONNX Runtime.
 
-    python benchmarks/models.py [--zoo FOLDER] [--compile] [MODEL...]
+    python benchmarks/models.py [--zoo FOLDER] [--no-compile] [MODEL...]
 
 Each model runs on its first recorded input. Every side has a process of its own, with all of the machine's cores and
 otherwise default settings. The sides take turns, and each one's median call counts. ONNX Runtime runs what tf2onnx
@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", default=MODELS, help=f"default: {', '.join(MODELS)}")
     parser.add_argument("--zoo", type=Path, help="the folder that make_zoo.py wrote; by default it is run")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile on the optimized model")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave out torch.compile")
     arguments = parser.parse_args()
     if not TOOLS.is_dir():
         sys.exit(f"The models and their recorded results come from {TOOLS}, which is missing.")

@@ -46,6 +46,7 @@ def build() -> dict[str, str]:
 
 def fuzz(seed: int, cases: int, seconds: float) -> None:
     from records.cases import check_damaged_file, check_long_floats, check_messages, check_varints
+    from records.stretch_cases import check_stretches
 
     from tensorferry.records import _core
 
@@ -64,6 +65,7 @@ def fuzz(seed: int, cases: int, seconds: float) -> None:
                 check_long_floats(generator)
                 if done % 4 == 0:
                     check_damaged_file(generator, Path(folder) / "records")
+                    check_stretches(generator, Path(folder))
             except BaseException:
                 print(f"Case {done} of seed {seed} failed.", file=sys.stderr)
                 raise

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import shutil
+import time
 from itertools import islice
 
 import fsspec
@@ -135,6 +136,7 @@ def test_a_link_that_stays_down_is_an_error_after_the_good_records_and_is_never_
 
             def copyfile(self, source, output):
                 output.write(source.read(50_000))
+                time.sleep(1)  # aiohttp drops the bytes that it has not handed on when the connection breaks.
 
     with http_server(root, Failing) as web:
         url = f"{web.url}/{PLAIN}?token=hunter2".replace("://", "://me:hunter2@")

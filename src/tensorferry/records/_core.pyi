@@ -67,6 +67,21 @@ def decode_columns(
     number in Feature, or 0.
     """
 
+def decode_stretch(
+    descriptor: int,
+    start: int,
+    stop: int,
+    most_rows: int,
+    layouts: tuple[tuple[bytes, str, int | None, bool, bytes], ...],
+    closed: bool,
+    pool: Pool,
+) -> tuple[int, int, int, list[NDArray[Any]]]:
+    """Verify and decode the records that begin in a range of a plain file, from the first intact header in it.
+
+    Anything unusual ends the work early: a fault, a large record, or the end of the file. Returns the offsets of the
+    first record (or -1) and of the one after the last, their number, and for each layout the values.
+    """
+
 class MalformedError(Exception): ...
 
 class ExampleParser:

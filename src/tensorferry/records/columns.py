@@ -37,6 +37,7 @@ class Column:
         self.name = (feature.name or key) if isinstance(feature, FeatureList) else key
         self.cell = feature.step if isinstance(feature, FeatureList) else feature
         self.count = math.prod(self.cell.shape) if isinstance(self.cell, FixedLen) else None
+        self.shape = self.cell.shape if isinstance(self.cell, FixedLen) else ()
         width = self.cell.pad_to if isinstance(self.cell, VarLen) else self.count
         self.row_bytes = (width or 1) * (4 if self.cell.dtype == "float32" else 8)
         self.label = f"feature {'list ' if self.is_list else ''}{self.name!r}"

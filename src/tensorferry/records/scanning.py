@@ -24,6 +24,7 @@ from tensorferry.records.streams import (
     HEADER_SIZE,
     NO_BYTES,
     Progress,
+    RawFile,
     Stream,
     StreamError,
     TransferError,
@@ -77,10 +78,12 @@ class Source:
         for file in range(len(self.paths)):
             yield from self.scan(file)
 
-    def scan(self, file: int, number: int = 0, offset: int = 0, block_size: int = 0) -> Iterator[Block]:
+    def scan(
+        self, file: int, number: int = 0, offset: int = 0, block_size: int = 0, opened: RawFile | None = None
+    ) -> Iterator[Block]:
         """The blocks of one file, from the record of this number, which begins at this offset."""
         block_size = block_size or BLOCK_SIZE
-        with closing(open_file(self.paths[file], self.progress, block_size)) as raw:
+        with closing(opened or open_file(self.paths[file], self.progress, block_size)) as raw:
             self._latest = stream = open_stream(raw, offset, block_size, self.pool)
             try:
                 yield from _Scan(self, file, stream, number, offset, block_size).blocks()

@@ -43,6 +43,7 @@ class PackedLayer(nn.Module):
     """Keeps a copy of its weight in the order in which oneDNN reads it, and renews that when the weight changes."""
 
     weight: Tensor
+    bias: Tensor | None
     _packed: tuple[Any, Tensor] | None = None
 
     def pack(self, x: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class PackedLayer(nn.Module):
             return None
         if weight.is_inference():  # It does not count its changes.
             return None
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, self.bias)):
             return None
         state = (weight.data_ptr(), weight._version)
         if self._packed is None or self._packed[0] != state:
@@ -139,6 +140,7 @@ def run_unless_masked(
     """As `run_masked`, without its reordering where the mask keeps every step."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or not mask.all():  # type: ignore[attr-defined, no-untyped-call]
         return run_masked(layer, x, mask, state, hold, with_cell)
-    outputs, last = layer(x, state)
+    # In time-major memory, the inputs of all steps take one matrix product.
+    outputs, last = layer(x.transpose(0, 1).contiguous().transpose(0, 1) if layer.batch_first else x, state)
     ends = last if isinstance(last, tuple) else (last,)
     return outputs, *(end[0] for end in ends[: 1 + with_cell])

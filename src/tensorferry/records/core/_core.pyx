@@ -15,6 +15,7 @@ from libc.math cimport isinf
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
+from posix.unistd cimport pread
 
 from native cimport *
 
@@ -27,6 +28,7 @@ cnp.import_array()
 include "memory.pxi"
 include "framing.pxi"
 include "batches.pxi"
+include "stretches.pxi"
 include "examples.pxi"
 include "encoding.pxi"
 

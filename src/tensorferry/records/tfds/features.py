@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
 
 from tensorferry.errors import TensorferryError
+from tensorferry.formats.dtypes import numpy_dtype
 
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -124,7 +124,7 @@ def _leaf(class_name: str, kind: str, content: dict[str, Any], path: tuple[str, 
 
 
 def _tensor(path: tuple[str, ...], content: dict[str, Any]) -> Leaf:
-    dtype = np.dtype(object if content["dtype"] in ("string", "str", "object") else content["dtype"])
+    dtype = np.dtype(object) if content["dtype"] in ("str", "object") else numpy_dtype(content["dtype"])
     encoding = (content.get("encoding") or "none").lower()
     leaf = Leaf(path, dtype, _shape(content.get("shape", ())), optional=bool(content.get("optional")))
     if encoding in ("bytes", "zlib") and not dtype.hasobject:
