@@ -15,6 +15,7 @@ from tensorferry.records.pipeline import choose_threads, ordered_map
 from tensorferry.records.reading import meet_malformed
 from tensorferry.records.scanning import OnDamage, Source
 from tensorferry.records.spec import FeatureList, FixedLen, Spec, VarLen, checked_count, checked_spec
+from tensorferry.records.streams import is_compressed
 from tensorferry.records.stretches import Stretches, in_batches
 
 Batch: TypeAlias = dict[str, Any]
@@ -45,12 +46,14 @@ def read_batches(
 
 
 def _read_batches(source: Source, batch_size: int, spec: Spec | None, threads: int) -> Generator[Batch, None, None]:
+    if threads > 1 and any(map(is_compressed, source.paths[:1])):
+        source.inflates_apart, threads = True, threads - 1
     blocks = source.blocks()
     inferred = spec is None
     if spec is None:
         spec, blocks = infer_spec(source, blocks)
     decoder = BatchDecoder(source, spec, batch_size, inferred=inferred)
-    stretches = Stretches(source, decoder.columns, closed=inferred)
+    stretches = Stretches(source, spec, closed=inferred)
     if stretches.pays(batch_size):
         del blocks  # The sample for the spec is read again.
         with closing(stretches), closing(_by_stretches(stretches, decoder, threads)) as pieces:
@@ -78,8 +81,8 @@ class BatchDecoder:
         self._source = source
         self._batch_size = batch_size
         self._inferred = inferred
-        self.columns = [Column(key, feature) for key, feature in spec.items()]
-        self._layouts = tuple(column.layout() for column in self.columns)
+        self._columns = [Column(key, feature) for key, feature in spec.items()]
+        self._layouts = tuple(column.layout() for column in self._columns)
 
     def batches(self, blocks: Iterator[Block], threads: int) -> Generator[tuple[Batch, int], None, None]:
         """Each batch, with its number of records."""
@@ -117,26 +120,26 @@ class BatchDecoder:
             try:
                 parts = [
                     column.batches(Flat(*flat), records, self._batch_size)
-                    for column, flat in zip(self.columns, flats, strict=True)
+                    for column, flat in zip(self._columns, flats, strict=True)
                 ]
             except MisfitError as misfit:
                 records = int(misfit.index)
                 fault = FeatureError.at(place_in(blocks, records), misfit.problem, misfit.advice)
                 fault.__cause__ = misfit.__cause__
             else:
-                keys = [column.key for column in self.columns]
+                keys = [column.key for column in self._columns]
                 return Decoded(
                     [dict(zip(keys, batch, strict=True)) for batch in zip(*parts, strict=True)], records, fault
                 )
 
     def _batches_at_once(self) -> int:
-        if any(column.cell.decode for column in self.columns):
+        if any(column.cell.decode for column in self._columns):
             return 1
-        batch_bytes = self._batch_size * sum(column.row_bytes for column in self.columns)
+        batch_bytes = self._batch_size * sum(column.row_bytes for column in self._columns)
         return max(1, min(_MOST_BATCHES_AT_ONCE, _MOST_BYTES_AT_ONCE // max(batch_bytes, 1)))
 
     def _explain(self, place: Place, fault: str, subject: Any, dtype: str | None, count: int) -> RecordError:
-        return explain_fault(self.columns, place, fault, subject, dtype, count, inferred=self._inferred)
+        return explain_fault(self._columns, place, fault, subject, dtype, count, inferred=self._inferred)
 
 
 def explain_fault(

@@ -67,6 +67,7 @@ class Source:
         self.damage = DamageLog(on_damage)
         self.progress = progress
         self.pool = _core.Pool()
+        self.inflates_apart = False
         self._latest: Stream | None = None
 
     def read_ahead(self) -> None:
@@ -84,11 +85,12 @@ class Source:
         """The blocks of one file, from the record of this number, which begins at this offset."""
         block_size = block_size or BLOCK_SIZE
         with closing(opened or open_file(self.paths[file], self.progress, block_size)) as raw:
-            self._latest = stream = open_stream(raw, offset, block_size, self.pool)
+            self._latest = stream = open_stream(raw, offset, block_size, self.pool, inflates_apart=self.inflates_apart)
             try:
                 yield from _Scan(self, file, stream, number, offset, block_size).blocks()
             finally:
                 self._latest = None
+                stream.close()
 
 
 class _Scan:

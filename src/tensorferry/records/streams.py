@@ -8,6 +8,7 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from tensorferry.errors import FormatError
 from tensorferry.formats.remote_files import RemoteFile
 from tensorferry.formats.remote_urls import RemoteError, Url
 from tensorferry.records import _core
+from tensorferry.records.pipeline import ordered_map
 from tensorferry.records.read_ahead import ReadAhead
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -29,6 +31,7 @@ NO_BYTES: Bytes = np.empty(0, np.uint8)
 
 _COMPRESSED_READ = 512 << 10
 _INFLATED_PIECE = 2 << 20
+_PIECE_APART = 8 << 20  # Each piece makes the inflater wait for the GIL.
 _CAREFUL_PIECE = 16 << 10
 _GREATEST_DEFLATE_RATIO = 1032
 _INFLATE_FLAGS = {"gzip": igzip_lib.DECOMP_GZIP, "zlib": igzip_lib.DECOMP_ZLIB}
@@ -77,6 +80,14 @@ class RawFile(ABC):
 
 def open_file(path: str, progress: Progress | None = None, block_size: int = _COMPRESSED_READ) -> RawFile:
     return FetchedFile(path, progress, block_size) if isinstance(path, Url) else LocalFile(path, progress)
+
+
+def is_compressed(path: str) -> bool:
+    """False if looking would cost a request, or take bytes from a pipe."""
+    if not os.path.isfile(path):
+        return False
+    with closing(LocalFile(path, None)) as file:
+        return bool(file.compression)
 
 
 class LocalFile(RawFile):
@@ -179,6 +190,10 @@ class Stream(ABC):
         """Do some of the reading to come. Any thread may call this at any time."""
         return
 
+    def close(self) -> None:
+        """Call this before the file closes."""
+        return
+
     def _copy_unread(self, target: Bytes) -> int:
         count = min(len(target), len(self._unread))
         target[:count] = self._unread[:count]
@@ -186,9 +201,9 @@ class Stream(ABC):
         return count
 
 
-def open_stream(file: RawFile, offset: int, buffer_size: int, pool: _core.Pool) -> Stream:
+def open_stream(file: RawFile, offset: int, buffer_size: int, pool: _core.Pool, *, inflates_apart: bool) -> Stream:
     if file.compression:
-        return CompressedStream(file, offset)
+        return CompressedStream(file, offset, apart=inflates_apart)
     if not isinstance(file, LocalFile):
         return FetchedStream(file, offset)
     return PipeStream(file) if file.size_at_open is None else PlainStream(file, offset, buffer_size, pool)
@@ -237,9 +252,15 @@ class PlainStream(Stream):
 
 
 class CompressedStream(Stream):
-    def __init__(self, file: RawFile, offset: int) -> None:
+    """Inflating takes the longest and cannot be shared. With `apart`, it has a thread that does nothing else."""
+
+    def __init__(self, file: RawFile, offset: int, *, apart: bool) -> None:
         super().__init__(file)
-        self._pieces = _after(offset, _inflate_or_recover(file))
+        pieces = _after(offset, _inflate_or_recover(file, _PIECE_APART if apart else _INFLATED_PIECE))
+        self._pieces = ordered_map(lambda piece: piece, pieces, threads=int(apart))
+
+    def close(self) -> None:
+        self._pieces.close()
 
     def read_into(self, target: Bytes) -> int:
         if not len(self._unread):
@@ -247,14 +268,14 @@ class CompressedStream(Stream):
         return self._copy_unread(target)
 
 
-def _inflate_or_recover(file: RawFile) -> Iterator[bytes]:
+def _inflate_or_recover(file: RawFile, usual_piece: int) -> Iterator[bytes]:
     """An inflater that meets a fault drops the output of that whole call, good records included. To get those,
     inflate again, in smaller and smaller steps near the fault."""
     delivered, head, near_fault = 0, file.head, 0
     for step in (_COMPRESSED_READ, 256, 1):
         try:
             pieces = _stored_pieces(file, head, near_fault, step)
-            piece_size = _INFLATED_PIECE if step == _COMPRESSED_READ else _CAREFUL_PIECE
+            piece_size = usual_piece if step == _COMPRESSED_READ else _CAREFUL_PIECE
             for piece in _after(delivered, _inflate(file.compression, pieces, piece_size)):
                 delivered += len(piece)
                 yield piece

@@ -5,7 +5,7 @@ The guess holds if the stretch before ends there. At anything unusual, the ordin
 """
 
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tensorferry.records.blocks import Block
 from tensorferry.records.columns import Column
 from tensorferry.records.pipeline import ordered_map
 from tensorferry.records.scanning import Source
-from tensorferry.records.spec import FixedLen
+from tensorferry.records.spec import FixedLen, Spec
 from tensorferry.records.streams import LocalFile
 
 Arrays = dict[str, NDArray[Any]]
@@ -34,7 +34,8 @@ class _Stretch(NamedTuple):
 
 
 class Stretches:
-    def __init__(self, source: Source, columns: Sequence[Column], *, closed: bool) -> None:
+    def __init__(self, source: Source, spec: Spec, *, closed: bool) -> None:
+        columns = [Column(key, feature) for key, feature in spec.items()]
         self._source, self._columns, self._closed = source, columns, closed
         self._layouts = tuple(column.layout() for column in columns)
         self._float_bytes = sum(column.row_bytes for column in columns if column.cell.dtype == "float32")

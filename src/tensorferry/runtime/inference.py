@@ -43,7 +43,7 @@ class PackedLayer(nn.Module):
     """Keeps a copy of its weight in the order in which oneDNN reads it, and renews that when the weight changes."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     _packed: tuple[Any, Tensor] | None = None
 
     def pack(self, x: Tensor) -> Tensor:

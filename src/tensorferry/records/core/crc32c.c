@@ -198,6 +198,20 @@ void copy_long_run(Checksum *sum, uint8_t *out, Span run) {
     memcpy(out, run.at, span_size(run));
 }
 
+void copy_past_cache(uint8_t *out, Span run) {
+#ifdef __x86_64__
+    if (span_size(run) >= LONG_RUN) {
+        size_t head = -(uintptr_t)out % CACHE_LINE;
+        memcpy(out, run.at, head);
+        for (out += head, run.at += head; span_size(run) >= CACHE_LINE; out += CACHE_LINE, run.at += CACHE_LINE) {
+            prefetch(run.at, PREFETCH_DISTANCE);
+            for (int j = 0; j < 4; j++) _mm_stream_si128((__m128i *)out + j, _mm_loadu_si128((const __m128i *)run.at + j));
+        }
+    }
+#endif
+    memcpy(out, run.at, span_size(run));
+}
+
 void finish_long_runs(void) {
 #ifdef __x86_64__
     _mm_sfence();

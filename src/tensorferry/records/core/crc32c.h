@@ -31,7 +31,10 @@ INLINE uint32_t masked_crc32c(const uint8_t *data, size_t size) {
 #define LONG_RUN 1024
 void copy_long_run(Checksum *sum, uint8_t *out, Span run);
 
-/* Call before another thread may read what `copy_long_run` wrote. */
+/* As memcpy, but a long run bypasses the cache. */
+void copy_past_cache(uint8_t *out, Span run);
+
+/* Call before another thread may read what those two wrote. */
 void finish_long_runs(void);
 
 #endif

@@ -160,10 +160,13 @@ cdef cnp.ndarray bytes_array(const Span *spans, size_t count):
         items[i] = <PyObject *>item
         total += span_size(spans[i])
     if total < LARGE_COPY:
-        fill_bytes(items, spans, count)
+        for i in range(count):
+            memcpy(bytes_content(items[i]), spans[i].at, span_size(spans[i]))
     else:
         with nogil:
-            fill_bytes(items, spans, count)
+            for i in range(count):
+                copy_past_cache(<uint8_t *>bytes_content(items[i]), spans[i])
+            finish_long_runs()
     return array
 
 
@@ -181,9 +184,3 @@ cdef tuple packed_bytes(const Span *spans, size_t count, Pool pool):
         for i in range(count):
             memcpy(target + starts[i], spans[i].at, span_size(spans[i]))
     return data, offsets
-
-
-cdef void fill_bytes(PyObject **items, const Span *spans, size_t count) noexcept nogil:
-    cdef size_t i
-    for i in range(count):
-        memcpy(bytes_content(items[i]), spans[i].at, span_size(spans[i]))

@@ -28,6 +28,7 @@ cdef extern from "wire.h" nogil:
 cdef extern from "crc32c.h" nogil:
     const char *choose_crc32c(bint portable)
     uint32_t masked_crc32c(const uint8_t *data, size_t size)
+    void copy_past_cache(uint8_t *out, Span run)
     void finish_long_runs()
 
 cdef extern from "varints.h" nogil:

@@ -80,7 +80,7 @@ class TfdsDecoder(BatchDecoder):
     def _explain(self, place: Place, fault: str, subject: Any, dtype: str | None, count: int) -> RecordError:
         if fault != "kind":
             return super()._explain(place, fault, subject, dtype, count)
-        column = self.columns[subject]
+        column = self._columns[subject]
         problem = f"has {dtype} values in {column.label}, where features.json means {column.cell.dtype}"
         return FeatureError.at(place, problem, _ADVICE)
 
