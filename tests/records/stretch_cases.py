@@ -7,7 +7,7 @@ import numpy as np
 from records.cases import frame, mutate
 
 from tensorferry.errors import TensorferryError
-from tensorferry.records import FixedLen, read_batches, stretches
+from tensorferry.records import FixedLen, Ragged, read_batches, stretches
 from tensorferry.records.encoding import encode_example
 
 SPEC = {"x": FixedLen((2, 150), "float32"), "id": FixedLen((), "int64")}
@@ -17,11 +17,17 @@ def record(number, **more):
     return frame(encode_example({"x": np.arange(number, number + 300, dtype=np.float32), "id": number, **more}))
 
 
+def exactly(item):
+    if isinstance(item, Ragged):
+        return list(map(exactly, item))
+    return item.shape, item.tolist() if item.dtype == object else item.tobytes()
+
+
 def outcome(paths, batch_size, spec, threads):
     batches, error = [], None
     try:
         for batch in read_batches(paths, batch_size, spec, threads=threads):
-            batches.append({key: (array.shape, array.tobytes()) for key, array in batch.items()})
+            batches.append({key: exactly(item) for key, item in batch.items()})
     except TensorferryError as raised:
         error = repr(raised)
     return batches, error

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import subprocess
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from tensorferry import TensorferryError
-from tensorferry.records import FixedLen, read_batches, read_examples, read_records, read_sequence_examples
+from tensorferry.records import FixedLen, pipeline, read_batches, read_examples, read_records, read_sequence_examples
 
 
 def run_python(code, *arguments):
@@ -130,3 +131,10 @@ print(len([next(reader) for reader in readers]), {"torch", "tensorflow", "pyarro
 def test_a_bad_batch_size(write, bad):
     with pytest.raises(TensorferryError, match="batch_size"):
         read_batches(write([]), bad, {"x": FixedLen((), "int64")})
+
+
+def test_results_that_are_awaited_after_a_stop_end_in_an_error():
+    crew = pipeline._Crew(str, itertools.count(), 1, lambda: None)
+    crew.stop()
+    with pytest.raises(TensorferryError, match="stopped"):
+        list(crew.results())

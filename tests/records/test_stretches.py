@@ -38,3 +38,14 @@ def test_a_file_that_shrinks_is_an_error_even_at_a_record_boundary(tmp_path, mon
     rest, error = until_error(batches)
     assert isinstance(error, TruncatedError)
     assert error.record == 1 + len(rest) >= int(kept)
+
+
+def test_a_pipe_that_the_inferred_spec_sampled_is_not_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH", 20_000)
+    (tmp_path / "data").write_bytes(b"".join(map(record, range(30))))
+    reader, writer = os.pipe()
+    os.write(writer, record(30))
+    os.close(writer)
+    batches = list(read_batches([tmp_path / "data", f"/dev/fd/{reader}"], 2))
+    os.close(reader)
+    assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(31))

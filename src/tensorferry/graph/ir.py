@@ -163,6 +163,9 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
 
+    def is_frozen(self) -> bool:
+        return not any(value.weight and value.weight.is_variable for value in self.weights())
+
     def weights(self) -> list[Value]:
         """The stored values that the graph uses, in order of first use."""
         found: dict[Value, None] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from tensorferry.graph import targets
 from tensorferry.graph.ir import DEVICE, INT, Node, Target, Value, is_literal
 from tensorferry.graph.sizes import constant_as_python
 from tensorferry.runtime.indexing import squeeze_axes
+from tensorferry.runtime.shapes import broadcast_size
 
 if TYPE_CHECKING:
     from tensorferry.graph.builder import Builder
@@ -147,10 +149,13 @@ def _size(build: Builder, x: Value, dim: int) -> Value | None:
     if product is None or "." in product.args["equation"]:
         return None
     given, _, result = product.args["equation"].partition("->")
-    for operand, axes in zip(product.args["operands"], given.split(","), strict=False):
-        if 0 <= dim < len(result) and result[dim] in axes and not operand.exact:
-            return build.call_python(INT, targets.size, operand, axes.index(result[dim]))
-    return None
+    if not 0 <= dim < len(result):
+        return None
+    pairs = zip(product.args["operands"], given.split(","), strict=False)
+    sizes = [build.size(operand, axes.index(result[dim])) for operand, axes in pairs if result[dim] in axes]
+    # A label that two operands share may be broadcast, and then the size of 1 gives way.
+    size = functools.reduce(lambda a, b: a if a is b else build.compute(broadcast_size, a, b), sizes)
+    return size if isinstance(size, Value) else None
 
 
 def _index(build: Builder, x: Value, key: Any) -> Value | None:

@@ -171,6 +171,8 @@ def _calculate(build: Builder, node: Node) -> Any:
     if first is None:
         return None
     if target is targets.cast:
+        if args["dtype"] == torch.int32 and any(isinstance(n, int) and not -(2**31) <= n < 2**31 for n in first.flat):
+            return None
         # A size is an int, which is no truth value and may not fit a narrow type.
         return first if args["dtype"] in (torch.int32, torch.int64) and args["x"].dtype != torch.bool else None
     if target in _REDUCTIONS and first.ndim == 1 and args["dim"] in (0, -1, (0,), (-1,)):

@@ -1,5 +1,6 @@
 """Read records in batches of arrays."""
 
+import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -54,8 +55,9 @@ def _read_batches(source: Source, batch_size: int, spec: Spec | None, threads: i
         spec, blocks = infer_spec(source, blocks)
     decoder = BatchDecoder(source, spec, batch_size, inferred=inferred)
     stretches = Stretches(source, spec, closed=inferred)
-    if stretches.pays(batch_size):
-        del blocks  # The sample for the spec is read again.
+    # The sample for the spec is read again, which a pipe does not allow.
+    if stretches.pays(batch_size) and (not inferred or all(map(os.path.isfile, source.paths))):
+        del blocks
         with closing(stretches), closing(_by_stretches(stretches, decoder, threads)) as pieces:
             yield from in_batches(pieces, batch_size)
         return

@@ -38,12 +38,17 @@ class Block:
         return intact, bad_checksum(self.place(count)) if count < len(self) else None
 
 
-def place_in(blocks: Sequence[Block], index: int) -> Place:
-    for block in blocks:
+def find_row(blocks: Sequence[Block], index: int) -> tuple[int, int]:
+    for number, block in enumerate(blocks):
         if index < len(block):
-            break
+            return number, index
         index -= len(block)
-    return block.place(index)
+    raise IndexError(index)
+
+
+def place_in(blocks: Sequence[Block], index: int) -> Place:
+    number, row = find_row(blocks, index)
+    return blocks[number].place(row)
 
 
 def in_whole_batches(blocks: Iterator[Block], batch_size: int, most_batches: int) -> Iterator[list[Block]]:

@@ -83,6 +83,10 @@ class _Crew(Generic[Item, Result]):
             if thread is not threading.current_thread():
                 thread.join(_SECONDS_TO_STOP)  # A read from a pipe can block for ever.
         self._items = iter(())
+        # At exit, another crew's thread may still wait for results. It must not take this for their end.
+        outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        outcome.put((None, TensorferryError("The read was stopped.")))
+        self._outcomes.put(outcome)
 
     def _run(self) -> None:
         while not self._stopped:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tensorferry.runtime.activations import hard_sigmoid, thresholded_relu
 from tensorferry.runtime.checks import check
 from tensorferry.runtime.rearranging import reverse_sequences
 
@@ -25,10 +26,10 @@ _GATE_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softplus": F.softplus,
     "elu": F.elu,
     "leakyrelu": F.leaky_relu,
-    "thresholdedrelu": lambda x, alpha: torch.where(x > alpha, x, 0),
+    "thresholdedrelu": thresholded_relu,
     "affine": lambda x, alpha, beta: alpha * x + beta,
     "scaledtanh": lambda x, alpha, beta: alpha * torch.tanh(beta * x),
-    "hardsigmoid": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
+    "hardsigmoid": hard_sigmoid,
 }
 
 

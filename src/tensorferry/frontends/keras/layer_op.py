@@ -156,7 +156,10 @@ class LayerOp(Op):
         if self.layer_call.training:
             layer.adjustments.append(keep_in_training)
         spec = self.layer_call.layer
-        shared: Layer = self.context.modules.setdefault((tuple(spec.weights.values()) or spec, kind), layer)
+        # A call that is always random cannot share its module with one that follows the model's mode.
+        may_draw = not weights or bool({"dropout", "recurrent_dropout"} & layer.options.keys())
+        key = (tuple(spec.weights.values()) or spec, kind, may_draw and bool(self.layer_call.training))
+        shared: Layer = self.context.modules.setdefault(key, layer)
         return shared
 
     def run(self, layer: Layer, x: Value) -> Value:

@@ -10,8 +10,8 @@ from tensorferry.errors import FormatError
 from tensorferry.formats.keras_files import KerasFile, SavedWeight
 from tensorferry.frontends.keras.specs import LayerSpec
 
-_RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
-_NEVER_TRAINED = ("moving_mean", "moving_variance", "mean", "variance", "count", "summary", "vector_u", *_RENORM)
+RENORM_WEIGHTS = ("moving_stddev", "renorm_mean", "renorm_stddev")
+_NEVER_TRAINED = ("moving_mean", "moving_variance", "mean", "variance", "count", "summary", "vector_u", *RENORM_WEIGHTS)
 _KERNELS = (
     (r"Dense|EinsumDense|Conv\dD(Transpose)?|LocallyConnected\dD", ("kernel",)),
     (r"DepthwiseConv\dD", ("depthwise_kernel",)),
@@ -111,7 +111,7 @@ def _roles(layer: LayerSpec) -> list[str]:
     if re.fullmatch("((Sync)?Batch|Layer|Group)Normalization(V[12])?", kind):
         present = {"gamma": config.get("scale", True), "beta": config.get("center", True)}
         present |= dict.fromkeys(("moving_mean", "moving_variance"), "Batch" in kind)
-        present |= dict.fromkeys(_RENORM, config.get("renorm"))
+        present |= dict.fromkeys(RENORM_WEIGHTS, config.get("renorm"))
     elif kind in ("Attention", "AdditiveAttention"):
         present = {"scale": config.get("use_scale"), "concat_score_weight": config.get("score_mode") == "concat"}
     elif kind == "Normalization":

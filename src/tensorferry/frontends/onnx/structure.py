@@ -52,7 +52,6 @@ class Body:
     """The main graph, a subgraph, or a function's nodes."""
 
     def __init__(self, proto: GraphProto) -> None:
-        self.proto = proto
         self.initializers: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
         self.initializers |= {tensor.values.name: tensor for tensor in proto.sparse_initializer}
         self.inputs: list[str] = [info.name for info in proto.input if info.name not in self.initializers]

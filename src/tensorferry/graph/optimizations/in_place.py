@@ -23,7 +23,8 @@ def work_in_place(graph: Graph) -> None:
         for body in node.bodies:
             work_in_place(body)
         if node.target in _ACTIVATIONS and _is_spare(node.args["input"], local):
-            node.args["inplace"] = True
+            # With a negative slope, torch cannot find the gradient from the result.
+            node.args["inplace"] = node.args.get("negative_slope", node.args.get("alpha", 0)) >= 0
         elif node.target is operator.add:
             for x, y in (operands := list(node.args.values()), operands[::-1]):
                 if _is_spare(x, local) and isinstance(y, Value) and (y.dtype, y.shape) == (x.dtype, x.shape):

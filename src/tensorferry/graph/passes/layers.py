@@ -28,7 +28,7 @@ _CONVOLUTIONS: dict[Target, Target] = dict(
         strict=True,
     )
 )
-_BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _INSTANCE_NORMS = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}
 _CHANNEL_DROPOUTS: dict[tuple[int | None, tuple[int, ...]], Target] = {
     (3, (2,)): nn.Dropout1d,
@@ -58,7 +58,7 @@ def recover_layers(program: Program) -> None:
 class _Recovery:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.is_frozen_graph = not any(value.weight and value.weight.is_variable for value in graph.weights())
+        self.is_frozen_graph = graph.is_frozen()
         self.layers: dict[Any, Layer] = {}
         self.assumed_momenta = 0
         self._homes: dict[Value, tuple[Value, View]] = {}
@@ -149,7 +149,7 @@ class _Recovery:
         mean, variance = view_of(args["mean"]), view_of(args["variance"])
         if mean is None or variance is None or mean.weight.trainable or variance.weight.trainable:
             return None
-        if args["x"].rank not in _BATCH_NORMS or args["mean"].rank != 1 or args["eps"] <= 0:
+        if args["x"].rank not in BATCH_NORMS or args["mean"].rank != 1 or args["eps"] <= 0:
             return None
         affine = [view.weight for name in ("weight", "bias") if (view := view_of(args.get(name)))]
         momentum = mean.weight.momentum
@@ -163,7 +163,7 @@ class _Recovery:
         else:
             options["affine"] = False
         count = len(self.layers)
-        layer = self._layer(node, _BATCH_NORMS[args["x"].rank], args["mean"].sizes, options, weights)
+        layer = self._layer(node, BATCH_NORMS[args["x"].rank], args["mean"].sizes, options, weights)
         if layer is not None and len(self.layers) > count:
             self.assumed_momenta += momentum is None
             if momentum == 0:

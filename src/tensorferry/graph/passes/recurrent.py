@@ -67,7 +67,7 @@ def recover_recurrent(program: Program) -> None:
     if not found:
         return
     layers: dict[Any, Layer] = {}
-    is_frozen = not any(value.weight and value.weight.is_variable for value in graph.weights())
+    is_frozen = graph.is_frozen()
 
     def replace_loop(build: Builder, node: Node) -> list[Value] | None:
         if (plan := found.get(node)) is None:

@@ -36,7 +36,7 @@ def recover_recurrent_calls(program: Program) -> None:
     # A layer takes its weights over, so nothing but an equal layer may use them too. Equal constant biases may have
     # been merged, and are not tied.
     uses = Counter((key, value) for node, key in keys.items() for value in _weights(node).values())
-    is_frozen = not any(value.weight and value.weight.is_variable for value in program.graph.weights())
+    is_frozen = program.graph.is_frozen()
     free = {
         node: key
         for node, key in keys.items()

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorferry.records import _core
-from tensorferry.records.blocks import Block
+from tensorferry.records.blocks import Block, find_row
 from tensorferry.records.errors import bad_checksum
 from tensorferry.records.inference import parse_either
 from tensorferry.records.scanning import Source
 from tensorferry.records.selection import Selection
 from tensorferry.records.streams import Progress
-from tensorferry.records.tables.groups import Layouts, find_row, in_groups, read_columns, without_malformed
+from tensorferry.records.tables.groups import Layouts, in_groups, read_columns, without_malformed
 
 KINDS = (None, "bytes", "float32", "int64")
 """By their field numbers in Feature, which are the core's tags."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorferry.records import _core
-from tensorferry.records.blocks import Block
+from tensorferry.records.blocks import Block, find_row
 from tensorferry.records.reading import meet_malformed
 from tensorferry.records.scanning import Source
 
@@ -66,11 +66,3 @@ def without_malformed(source: Source, blocks: Sequence[Block], index: int) -> li
     number, row = find_row(blocks, index)
     meet_malformed(source, blocks[number], row)
     return [*blocks[:number], blocks[number][:row], blocks[number][row + 1 :], *blocks[number + 1 :]]
-
-
-def find_row(blocks: Sequence[Block], index: int) -> tuple[int, int]:
-    for number, block in enumerate(blocks):
-        if index < len(block):
-            return number, index
-        index -= len(block)
-    raise IndexError(index)

@@ -51,9 +51,6 @@ class Layer:
         self.place = min((tensor.place for tensor in members), key=_ranks)
         self.settings = {key: value for tensor in members for key, value in tensor.settings.items()}
 
-    def describe(self) -> str:
-        return ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in self.tensors.values())
-
 
 def gather_layers(tensors: Sequence[Stored]) -> list[Layer]:
     """Each tensor is in one layer, and no two layers have one name."""

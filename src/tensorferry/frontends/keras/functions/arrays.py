@@ -249,7 +249,8 @@ def look_up(tf: TensorFlow, table: Any, ids: Any, partition_strategy: str = "mod
 
 @function("linspace")
 def linspace(tf: TensorFlow, start: float, stop: float, num: Any) -> Value:
-    return tf.one("LinSpace", float(start), float(stop), num)
+    dtype = torch.float64 if isinstance(start, int) else torch.float32
+    return tf.one("LinSpace", tf.tensor(float(start), dtype), tf.tensor(float(stop), dtype), num)
 
 
 @function("linalg.diag")

@@ -29,7 +29,7 @@ def divide(tf: TensorFlow, x: Any, y: Any) -> Value:
 
 @function("math.add_n")
 def add_all(tf: TensorFlow, inputs: list[Any]) -> Value:
-    return tf.one("AddN", inputs)
+    return tf.tensor(inputs[0]) if len(inputs) == 1 else tf.one("AddN", inputs)
 
 
 @function("compat.v1.math.scalar_mul")
@@ -194,6 +194,8 @@ def sort(tf: TensorFlow, x: Value, axis: int = -1, direction: str = "ASCENDING")
 @function("nn.dropout")
 def drop_out(tf: TensorFlow, x: Value, rate: Any, noise_shape: Any = None, seed: Any = None) -> Value:
     """Unlike the layer, the function drops out in inference too."""
+    if rate == 0:
+        return x
     shape = tf.one("Shape", x) if noise_shape is None else noise_shape
     is_kept = tf.one("GreaterEqual", tf.one("RandomUniform", shape, dtype=x.dtype), rate)
     return tf.one("SelectV2", is_kept, tf.one("RealDiv", x, tf.one("Sub", 1, tf.tensor(rate, x.dtype))), 0)

@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.frontends.keras.layer_op import LayerOp
 from tensorferry.frontends.keras.layers import lowering
-from tensorferry.graph.ir import Target, Value
+from tensorferry.graph.ir import DType, Target, Value
 from tensorferry.runtime.keras_layers import unit_length
 
 _PAIRWISE: dict[str, Target] = {
@@ -31,13 +31,14 @@ def _operands(op: LayerOp) -> list[Value]:
     """The tensors and the constants among them, in their order."""
     tensors = iter(op.inputs)
     items = op.first if isinstance(op.first, list) else [op.first]
-    return [next(tensors) if isinstance(item, Value) else constant(op, item) for item in items]
+    return [next(tensors) if isinstance(item, Value) else constant(op, item, op.inputs[0].dtype) for item in items]
 
 
-def constant(op: LayerOp, numbers: object) -> Value:
-    """Numbers from the config, in the dtype that the layer computes in."""
-    assert isinstance(op.dtype, torch.dtype)
-    value = op.build.constant(torch.tensor(numbers, dtype=op.dtype), op.name, (*op.layer_call.scope, "constant"))
+def constant(op: LayerOp, numbers: object, dtype: DType | None = None) -> Value:
+    """Numbers from the config, by default in the dtype that the layer computes in."""
+    dtype = dtype or op.dtype
+    assert isinstance(dtype, torch.dtype)
+    value = op.build.constant(torch.tensor(numbers, dtype=dtype), op.name, (*op.layer_call.scope, "constant"))
     if value.weight is not None and value.rank:
         value.weight.trainable = False
     return value

@@ -9,8 +9,10 @@ from torch import nn
 
 from tensorferry.frontends.keras.layer_op import LayerOp, Stored
 from tensorferry.frontends.keras.layers import KEEPS_MASK, lowering
+from tensorferry.frontends.keras.saved_weights import RENORM_WEIGHTS
 from tensorferry.graph.inference import assume
 from tensorferry.graph.ir import LayoutStep, Target, Value
+from tensorferry.graph.passes.layers import BATCH_NORMS
 from tensorferry.graph.simplify import inverse
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Ignore
@@ -19,8 +21,6 @@ from tensorferry.runtime.layers import track_biased_variance
 from tensorferry.runtime.normalization import batch_norm, unfused_batch_norm
 
 _AFFINE = {"weight": ("scale", "gamma"), "bias": ("center", "beta")}
-_RENORM_WEIGHTS = ("moving_stddev", "renorm_mean", "renorm_stddev")
-_BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 # A momentum of 0 would mean that training uses the moving statistics. Keras's 1 only leaves them as they are.
 _LEAST_MOMENTUM = 1e-30
 
@@ -47,7 +47,7 @@ def _affine_weights(op: LayerOp, size: int, dtype: Any) -> dict[str, Stored | to
 @lowering(
     "BatchNormalization SyncBatchNormalization BatchNormalizationV1 BatchNormalizationV2",
     KEEPS_MASK,
-    Ignore("renorm_clipping", "renorm_momentum", "synchronized", "fused", *_RENORM_WEIGHTS),
+    Ignore("renorm_clipping", "renorm_momentum", "synchronized", "fused", *RENORM_WEIGHTS),
 )
 def normalize_batch(op: LayerOp) -> Value:
     rank, axes = op.rank(op.x), _axes(op)
@@ -96,7 +96,7 @@ def _always_on_batch(op: LayerOp, x: Value, momentum: float, is_fused: bool) -> 
     weights = affine | {"running_mean": Stored("moving_mean", flat), "running_var": Stored("moving_variance", flat)}
     options = {"eps": op.attr("epsilon"), "momentum": momentum} | ({} if affine else {"affine": False})
     adjustments = [] if is_fused else [track_biased_variance]
-    return op.run(op.module(_BATCH_NORMS[op.rank(x)], (size,), options, weights, adjustments=adjustments), x)
+    return op.run(op.module(BATCH_NORMS[op.rank(x)], (size,), options, weights, adjustments=adjustments), x)
 
 
 @lowering("LayerNormalization", KEEPS_MASK)

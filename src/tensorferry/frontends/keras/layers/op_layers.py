@@ -21,7 +21,7 @@ from tensorferry.graph.ir import Value
 
 UNSAVED_FUNCTIONS = ("tf.__operators__.eq", "tf.__operators__.ne", "tf.einsum", "tf.meshgrid")
 # These return the very tensor that they are given if nothing changes, and its mask with it.
-_HANDING_ON = ("tf.cast", "tf.convert_to_tensor")
+_HANDING_ON = ("tf.cast", "tf.convert_to_tensor", "tf.math.add_n", "tf.nn.dropout")
 
 
 def _node_def(config: dict[str, Any]) -> Any:

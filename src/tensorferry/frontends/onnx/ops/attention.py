@@ -12,6 +12,7 @@ from tensorferry.frontends.onnx.types import held_dtype
 from tensorferry.graph.ir import Value
 from tensorferry.rules import Choice
 from tensorferry.runtime.attention_heads import attend, attend_in_stages, attention_bias, rotate_features
+from tensorferry.runtime.slicing import broadcast_with
 
 _HEADS_FIRST = (0, 2, 1, 3)
 
@@ -42,6 +43,8 @@ def attention(op: OnnxOp) -> list[Value | None]:
     if past_key is not None:
         key, value = op.call(torch.cat, [past_key, key], 2), op.call(torch.cat, [past_value, value], 2)
     limits = given(mask=op.input("attn_mask"), lengths=lengths, **_reach(op))
+    if op.revision == 23 and "mask" in limits:  # Later revisions pad a short mask instead.
+        limits["mask"] = op.call(broadcast_with, limits["mask"], (op.build.size(key, 2),))
     if past_key is not None and {"left", "right"} & set(limits):
         limits["past"] = op.build.size(past_key, 2)
     result, scores = _attended(op, query, key, value, limits)

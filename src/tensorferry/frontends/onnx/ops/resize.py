@@ -95,8 +95,10 @@ def _torch_options(
     else:
         options = {"size": tuple(amounts)}
     if mode == "nearest":
-        is_repeat = scales is not None and (alignment, rounding) in _REPEATING
-        return options | {"mode": "nearest"} if is_repeat else None
+        if scales is None or (alignment, rounding) not in _REPEATING:
+            return None
+        # "nearest" multiplies by a rounded 1 / scale, and at some scales lands a pixel short.
+        return options | {"mode": "nearest" if all(int(s).bit_count() == 1 for s in amounts) else "nearest-exact"}
     if mode == "cubic" and (x.rank != 4 or slope != -0.75):
         return None
     options["mode"] = "bicubic" if mode == "cubic" else _LINEAR[len(amounts)]
