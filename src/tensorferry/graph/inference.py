@@ -56,6 +56,10 @@ def infer(node: Node, cache: Cache) -> None:
         _fold(node, inputs)
 
 
+def certain_shape(value: Value) -> Shape | None:
+    return value.shape if value.exact or value.shape is None else (None,) * len(value.shape)
+
+
 def describe_constant(value: Value, constant: Any) -> None:
     value.constant, value.shape, value.exact = constant, tuple(constant.shape), True
     value.dtype = STRING if isinstance(constant, np.ndarray) else constant.dtype

@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from tensorferry.errors import TensorferryError, missing_extra
 
+IMAGE_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")
+
 
 @dataclass(frozen=True)
 class SerializedTensor:
@@ -62,7 +64,7 @@ class Image:
         import PIL.Image
 
         try:
-            image = PIL.Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "GIF", "BMP", "WEBP"))
+            image = PIL.Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
         except PIL.UnidentifiedImageError:
             raise ValueError("it is not a PNG, JPEG, GIF, BMP or WebP image") from None
         if getattr(image, "is_animated", False) and image.format != "MPO":

@@ -30,7 +30,7 @@ from tensorferry.frontends.onnx.ops import apply_rule
 from tensorferry.frontends.onnx.structure import Body, OnnxNode, names_used
 from tensorferry.frontends.onnx.types import Typed, ValueType, decode_type, tensor_type, to_constant
 from tensorferry.graph.builder import Builder, label
-from tensorferry.graph.inference import assume, describe_constant
+from tensorferry.graph.inference import assume, certain_shape, describe_constant
 from tensorferry.graph.ir import FixedBatch, Origin, Shape, Source, Value, Weight
 from tensorferry.graph.trainable import TrainableChoice
 from tensorferry.rules.op import dtype_text
@@ -241,7 +241,3 @@ class Scope:
             output_types=list(types),
             used_outputs=wanted,
         )
-
-
-def certain_shape(value: Value) -> Shape | None:
-    return value.shape if value.exact or value.shape is None else (None,) * len(value.shape)

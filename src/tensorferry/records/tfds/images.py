@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorferry.records.decoders import IMAGE_FORMATS
 from tensorferry.records.tfds.features import Leaf
 
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")
 _GREY_WEIGHTS = np.array([9797, 19234, 3737])  # libpng's, times 32768
 _PLAIN_MODES = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 _JPEG_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
@@ -52,7 +52,7 @@ def _colour_jpeg_size(data: bytes) -> tuple[int, int] | None:
 def _open(data: bytes) -> Any:
     import PIL.Image
 
-    return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+    return PIL.Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
 
 
 def _pixels(data: bytes, channels: int, *, wide: bool) -> NDArray[Any]:

@@ -14,10 +14,6 @@ def defined(value: Value, shape: Shape | None) -> Value:
     return value
 
 
-def certain_shape(value: Value) -> Shape | None:
-    return value.shape if value.exact or value.shape is None else (None,) * len(value.shape)
-
-
 def shaped_like(value: Value, model: Value, *inner: int | None) -> Value:
     """The value has the model's shape, followed by `inner`."""
     if model.shape is None:

@@ -6,7 +6,6 @@ import torch
 
 from tensorferry.frontends.tensorflow.ops import lowering
 from tensorferry.frontends.tensorflow.ops.defined_shapes import (
-    certain_shape,
     defined,
     of_rank,
     shaped_like,
@@ -14,7 +13,7 @@ from tensorferry.frontends.tensorflow.ops.defined_shapes import (
     vector_length,
 )
 from tensorferry.frontends.tensorflow.ops.number_kinds import REAL_AND_INDEXES, SORTABLE
-from tensorferry.graph.inference import assume
+from tensorferry.graph.inference import assume, certain_shape
 from tensorferry.graph.ir import DEVICE, STRING, Value
 from tensorferry.graph.targets import declare
 from tensorferry.rules import Choice, Dtypes, Ignore
