@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from tensorferry.records.native import _core
 Items = NDArray[np.int64]
 
 _PLACES_AT_ONCE = 1 << 14
+_PLANNED_AT_ONCE = 4  # jobs
 _JOINED_WITHIN = 32 << 10  # If a gathering's records lie further apart than this, few of its reads can be joined.
 _SPARSE_BYTES = 8 << 20
 _SAFELY = 0.8  # A reader's bytes are estimated from the mean record.
@@ -66,14 +67,16 @@ class GlobalOrder:
         groups = filter(deal.total, (turns[start : start + at_once] for start in range(0, len(turns), at_once)))
         choose = self._by_tokens if self._corpus.recipe.packing else self._by_records
         gatherings = self._gatherings(choose(deal, groups, done, batch_size), self._room(len(turns) * turn_bytes))
-        following = next(gatherings, None)
+        following = next(filter(None, gatherings), None)
         while following:
             (gathering, jobs), following = following, None
-            # Jobs read a share of the next gathering each, once none of the gathering before can still be under way.
+            # The next gathering is prepared once none of the one before can still be under way. Planning holds up
+            # every thread, so it goes in small steps. The remaining jobs then read a share each.
             waits, start = min(2 * threads, len(jobs) - 1), 0
             for index, (cuts, count, fused) in enumerate(jobs):
-                if index == waits:
-                    following = next(gatherings, None)
+                if index >= waits and not following:
+                    steps = islice(gatherings, _PLANNED_AT_ONCE if index < len(jobs) - 1 else None)
+                    following, waits = next(filter(None, steps), None), index
                 share = (index + 1 - waits) / (len(jobs) - waits)
                 ahead = partial(following[0].read, share) if following and len(following[1]) > 1 else None
                 yield Job(cuts, partial(_fetch, gathering, start, start + count, ahead), is_screened=False, fused=fused)
@@ -116,8 +119,8 @@ class GlobalOrder:
             items = np.concatenate(taken)
             yield _Located(cuts, items, self._offsets.locate(items))
 
-    def _gatherings(self, located: Iterator[_Located], room: int) -> Iterator[tuple[Gathering, list[_Planned]]]:
-        """Runs of jobs that fit the room, and at least one."""
+    def _gatherings(self, located: Iterator[_Located], room: int) -> Iterator[tuple[Gathering, list[_Planned]] | None]:
+        """Runs of jobs that fit the room, and at least one. None is a chance to pause."""
         run: list[_Located] = []
         size = 0
         for job in located:
@@ -127,6 +130,7 @@ class GlobalOrder:
                 size = 0
             run.append(job)
             size += cost
+            yield None
         if run:
             yield self._gathering(run, room)
 

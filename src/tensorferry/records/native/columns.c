@@ -44,16 +44,6 @@ INLINE Column *find_column(const Table *table, Column *latest, Span name, const 
     return column;
 }
 
-void index_columns(Table *table) {
-    for (Column *column = table->columns; column < table->columns + table->column_count; column++) {
-        column->name_hash = hash_name(column->name, column->name.end);
-        column->follower = table->latest = column;
-        column->feature.checksum = &table->checksum;
-        *find_slot(table, column->name, column->name_hash, column->is_list) = column;
-        table->has_lists |= column->is_list;
-    }
-}
-
 /* A misfit is only noted here, since a later entry of the same name may yet replace the feature. */
 static void note_misfit(Column *column, Status status) {
     Feature *feature = &column->feature;
@@ -119,45 +109,75 @@ static Status read_list_entry(Column *column, Span entry) {
 
        0a <size> 0a <name size> <name> 12 <n + 4> <kind tag> <n + 2> 0a <n> <n bytes>
 
-   Take such an entry from `map`, or return false and leave it to the general code. */
-INLINE bool take_scalar_entry(const Table *table, Column **latest, Span *map, const uint8_t *readable) {
-    const uint8_t *at = map->at;
-    if (span_size(*map) < 4 || (load32(at) & 0x80ff80ffu) != 0x000a000au) return false;
-    size_t size = at[1], name_size = at[3], value_size = size - name_size - 8;
-    if (value_size < 1 || value_size > 8) return false;
-    if (2 + size > span_size(*map) || 2 + size + 8 > (size_t)(readable - at)) return false;
+   The opening is the four bytes before the name, and the heading the six after it. */
+typedef struct NumberLayout {
+    uint64_t heading, value_bits, checked_bits, continuation;
+} NumberLayout;
 
-    Span name = {at + 4, at + 4 + name_size};
-    Column *column = find_column(table, *latest, name, readable, false);
-    if (!column) return false;
-    Feature *feature = &column->feature;
-    uint64_t kind_tag = TAG(feature->wanted, WIRE_BYTES);
-    uint64_t heading = 0x000a02000412u + value_size * 0x010001000100u + (kind_tag << 16);
-    if (low_bytes(load64(name.end), 6) != heading || feature->values.capacity - feature->start < 8) return false;
+#define OPENING_BITS 0xffff80ffu
+#define NO_OPENING UINT32_MAX
+#define NO_HEADING UINT64_MAX
+#define HEADING(kind, n) (0x000a02000412u + (n) * 0x010001000100u + (TAG(kind, WIRE_BYTES) << 16))
+#define BITS(n) (UINT64_MAX >> (64 - 8 * (n)))
+#define VARINT(n) {HEADING(KIND_INT64, n), BITS(n), CONTINUATION_BITS & BITS(n), (CONTINUATION_BITS & BITS(n)) >> 8}
+#define FLOATS(n) {(n) % 4 ? NO_HEADING : HEADING(KIND_FLOAT, n), BITS(n), 0, 0}
+#define OF_EACH_SIZE(LAYOUT) {LAYOUT(1), LAYOUT(2), LAYOUT(3), LAYOUT(4), LAYOUT(5), LAYOUT(6), LAYOUT(7), LAYOUT(8)}
 
-    uint64_t value = low_bytes(load64(name.end + 6), value_size);
-    if (feature->wanted == KIND_INT64) {
-        if ((value & CONTINUATION_BITS) != low_bytes(CONTINUATION_BITS, value_size) >> 8) return false;
-        value = join_septets(value);
-        feature->values.size = feature->start + 8;
-    } else if (feature->wanted == KIND_FLOAT && value_size % 4 == 0) {
-        feature->values.size = feature->start + value_size;
-    } else {
-        return false;
-    }
-    feature->found = feature->wanted;
-    memcpy(feature->values.data + feature->start, &value, 8);
-    prefetch(feature->values.data, feature->start + 128); /* The processor cannot follow so many columns itself. */
-    map->at += 2 + size;
-    *latest = column;
-    return true;
+static const NumberLayout VARINT_LAYOUTS[] = OF_EACH_SIZE(VARINT), FLOAT_LAYOUTS[] = OF_EACH_SIZE(FLOATS);
+
+static void expect_numbers(Column *column) {
+    size_t size = span_size(column->name), last = (size - 1) % 8 + 1;
+    Kind kind = column->feature.wanted;
+    column->opening = NO_OPENING;
+    if (column->is_list || (kind != KIND_INT64 && kind != KIND_FLOAT) || !size || size >= 0x80) return;
+    column->opening = 0x000a000au | (uint32_t)size << 24;
+    column->layouts = kind == KIND_INT64 ? VARINT_LAYOUTS : FLOAT_LAYOUTS;
+    column->name_end = 0, column->name_end_bits = low_bytes(UINT64_MAX, last);
+    memcpy(&column->name_end, column->name.end - last, last);
 }
 
-static Span take_scalar_entries(Table *table, Span map, const uint8_t *readable) {
+INLINE bool opens_entry_of(const Column *column, const uint8_t *entry) {
+    if ((load32(entry) & OPENING_BITS) != column->opening) return false;
+    size_t i = 0;
+    for (; i + 8 < entry[3]; i += 8) {
+        if (load64(column->name.at + i) != load64(entry + 4 + i)) return false;
+    }
+    return (load64(entry + 4 + i) & column->name_end_bits) == column->name_end;
+}
+
+/* Takes such entries from `map`, and leaves the first other one to the general code. */
+static const uint8_t *take_scalar_entries(Table *table, Span map, const uint8_t *readable) {
+    const uint8_t *at = map.at;
+    if (readable - at < 8) return at;
+    const uint8_t *end = readable - map.end < 8 ? readable - 8 : map.end;
     Column *latest = table->latest;
-    while (take_scalar_entry(table, &latest, &map, readable)) continue;
+    for (;;) {
+        size_t size = 2u + at[1], name_size = at[3], value_size = size - name_size - 10;
+        if (value_size < 1 || value_size > 8 || size > (size_t)(end - at)) break;
+        Column *column = latest->follower;
+        if (UNLIKELY(!opens_entry_of(column, at))) {
+            Span name = {at + 4, at + 4 + name_size};
+            column = *find_slot(table, name, hash_name(name, readable), false);
+            if (!column || (load32(at) & OPENING_BITS) != column->opening) break;
+            latest->follower = column;
+        }
+        const NumberLayout *layout = &column->layouts[value_size - 1];
+        uint64_t value = load64(at + 10 + name_size) & layout->value_bits;
+        if (low_bytes(load64(at + 4 + name_size), 6) != layout->heading) break;
+        if ((value & layout->checked_bits) != layout->continuation) break;
+
+        Feature *feature = &column->feature;
+        size_t start = feature->start;
+        uint8_t *out = feature->values.data + start;
+        if (feature->values.capacity - start < 8) break;
+        if (feature->wanted == KIND_INT64) value = join_septets(value), value_size = 8;
+        feature->values.size = start + value_size, feature->found = feature->wanted;
+        memcpy(out, &value, 8);
+        prefetch(out, 128); /* The processor cannot follow so many columns itself. */
+        at += size, latest = column;
+    }
     table->latest = latest;
-    return map;
+    return at;
 }
 
 static Status read_entry(Table *table, Span entry, const uint8_t *readable, bool is_list) {
@@ -176,7 +196,7 @@ static Status read_map(Table *table, Span map, const uint8_t *readable, bool is_
     Field field;
     Status status = DECODED;
     while (status == DECODED && map.at < map.end) {
-        if (!is_list && table->latest) map = take_scalar_entries(table, map, readable);
+        if (!is_list && table->latest) map.at = take_scalar_entries(table, map, readable);
         if (map.at == map.end) break;
         if (!read_field(&map, &field)) return MALFORMED;
         if (field.tag == TAG(1, WIRE_BYTES)) status = read_entry(table, field.body, readable, is_list);
@@ -223,6 +243,17 @@ static Status read_row(Table *table, Span record, const uint8_t *readable) {
         }
     }
     return status == DECODED ? end_row(table) : status;
+}
+
+void index_columns(Table *table) {
+    for (Column *column = table->columns; column < table->columns + table->column_count; column++) {
+        column->name_hash = hash_name(column->name, column->name.end);
+        expect_numbers(column);
+        column->follower = table->latest = column;
+        column->feature.checksum = &table->checksum;
+        *find_slot(table, column->name, column->name_hash, column->is_list) = column;
+        table->has_lists |= column->is_list;
+    }
 }
 
 /* The checksum is compared last, so that long runs of floats are summed as they are copied. */

@@ -18,6 +18,9 @@ typedef struct Column {
     Span name;
     uint64_t name_hash;
     struct Column *follower; /* the column of the entry that last came after this one's */
+    uint32_t opening;        /* These four tell an entry of one number at a glance. */
+    uint64_t name_end, name_end_bits;
+    const struct NumberLayout *layouts;
     size_t cell_size; /* bytes of values in every cell, or ANY_SIZE */
     bool is_list;
     Span fallback;    /* a serialized Feature for a cell that has none; empty if it is required */

@@ -7,6 +7,7 @@ ctypedef fused Edge:
 cdef enum:
     FEISTEL_ROUNDS = 4
     CELLS_AT_ONCE = 64
+    EDGES_AHEAD = 16
 
 
 cdef inline uint64_t scaled_hash(uint64_t value, uint64_t limit) noexcept nogil:
@@ -37,18 +38,19 @@ def permute(const int64_t[::1] places, uint64_t count, const uint64_t[::1] keys)
     cdef Py_ssize_t first = 0, cells, i
     if keys.shape[0] < 2 * FEISTEL_ROUNDS or count >> 62:
         raise ValueError("Too few keys, or too many records.")
-    while first < places.shape[0]:
-        cells = min(places.shape[0] - first, CELLS_AT_ONCE)
-        for i in range(cells):
-            if <uint64_t>places[first + i] >= count:
-                raise IndexError(places[first + i])
-            high[i], low[i] = <uint64_t>places[first + i] // side, <uint64_t>places[first + i] % side
-        shuffle_cells(high, low, cells, side, &keys[0])
-        for i in range(cells):
-            while high[i] * side + low[i] >= count:  # Going on along the cycle keeps it a permutation.
-                shuffle_cells(&high[i], &low[i], 1, side, &keys[0])
-            numbers[first + i] = high[i] * side + low[i]
-        first += cells
+    with nogil:
+        while first < places.shape[0]:
+            cells = min(places.shape[0] - first, CELLS_AT_ONCE)
+            for i in range(cells):
+                if <uint64_t>places[first + i] >= count:
+                    raise IndexError(places[first + i])
+                high[i], low[i] = <uint64_t>places[first + i] // side, <uint64_t>places[first + i] % side
+            shuffle_cells(high, low, cells, side, &keys[0])
+            for i in range(cells):
+                while high[i] * side + low[i] >= count:  # Going on along the cycle keeps it a permutation.
+                    shuffle_cells(&high[i], &low[i], 1, side, &keys[0])
+                numbers[first + i] = high[i] * side + low[i]
+            first += cells
     return result
 
 
@@ -58,19 +60,21 @@ def locate(const int64_t[::1] items, const int64_t[::1] bases, const int64_t[::1
         raise ValueError("The arrays do not belong together.")
     cdef cnp.ndarray result = np.empty(items.shape[0], ROW)
     cdef Row *rows = <Row *>cnp.PyArray_DATA(result)
-    cdef int64_t item, offset
-    for i in range(items.shape[0]):
-        item = items[i]
-        if not 0 <= item < bases[files]:
-            raise IndexError(item)
-        file, span = 0, files
-        while span > 1:
-            file += (span >> 1) * (bases[file + (span >> 1)] <= item)
-            span -= span >> 1
-        offset = edges[item + file]
-        rows[i] = Row(
-            0, edges[item + file + 1] - offset - FRAME_OVERHEAD, file, first_numbers[file] + item - bases[file], offset, 0
-        )
+    cdef int64_t item, offset, size
+    with nogil:
+        for i in range(items.shape[0]):
+            item = items[i]
+            if not 0 <= item < bases[files]:
+                raise IndexError(item)
+            if i + EDGES_AHEAD < items.shape[0]:
+                prefetch(&edges[0], items[i + EDGES_AHEAD] * sizeof(Edge))
+            file, span = 0, files
+            while span > 1:
+                file += (span >> 1) * (bases[file + (span >> 1)] <= item)
+                span -= span >> 1
+            offset = edges[item + file]
+            size = edges[item + file + 1] - offset - FRAME_OVERHEAD
+            rows[i] = Row(0, size, file, first_numbers[file] + item - bases[file], offset, 0)
     return result
 
 
