@@ -71,16 +71,18 @@ class Column:
         known = decode.shape_and_dtype if isinstance(decode, Image) and self.cell.stack else None
 
         def decode_all(values: NDArray[Any], owners: Owners) -> NDArray[Any]:
-            if known:
-                shape, dtype = known
-                results = pooled_array(source.pool, (len(values), *shape), dtype)
+            records = owners.tolist()
+            # All at once, since each image would drive this code out of the processor's cache.
+            rngs = [part.rng(keys, Purpose.DECODE, record) if self.is_random else None for record in records]
+            if known and isinstance(decode, Image):
+                results = pooled_array(source.pool, (len(values), *known[0]), known[1])
+                draws = [rng.random(decode.draws) if rng else _NO_DRAWS for rng in rngs]
             else:
                 results = np.empty(len(values), object)
-            for index, (data, record) in enumerate(zip(values, owners.tolist(), strict=True)):
-                rng = part.rng(keys, Purpose.DECODE, record) if self.is_random else None
+            for index, (data, record, rng) in enumerate(zip(values, records, rngs, strict=True)):
                 try:
                     if known and isinstance(decode, Image):
-                        decode.decode_into(data, results[index], rng.random(decode.draws) if rng else _NO_DRAWS)
+                        decode.decode_into(data, results[index], draws[index])
                     else:
                         results[index] = decode(data, rng=rng) if rng else decode(data)
                 except MemoryError:

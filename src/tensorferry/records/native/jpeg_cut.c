@@ -6,7 +6,7 @@
 enum { SOF0 = 0xC0, SOF1 = 0xC1, DHT = 0xC4, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, APP0 = 0xE0, COM = 0xFE };
 enum { DC, AC };
 enum { MOST_COMPONENTS = 4, MOST_BLOCKS = 10, SLOTS = 4, LONGEST_CODE = 16, DC_SYMBOLS = 12, COEFFICIENTS = 64 };
-enum { LOOKAHEAD = 12, ENDS_BLOCK = 128, NO_LEAP = 255 };
+enum { LOOKAHEAD = 12, GLANCE = 8, ENDS_BLOCK = 128, NO_LEAP = 255 };
 enum { LONGEST_UNIT = MOST_BLOCKS * COEFFICIENTS * 4, DC_TABLE_SIZE = 5 + LONGEST_CODE + 2 * DC_SYMBOLS };
 
 typedef struct {
@@ -22,9 +22,10 @@ typedef struct {
     const uint8_t *counts, *symbols; /* in the file */
     bool is_built;
     size_t symbol_count;
+    uint32_t first_long_code, short_code_count;
     uint32_t unused; /* the first code of the longest length that has no symbol */
-    Code codes[1 << LOOKAHEAD];
-    Leap leaps[1 << LOOKAHEAD];
+    Code short_codes[1 << GLANCE]; /* so that what most blocks need stays in the nearest cache */
+    uint8_t leap_bits[1 << LOOKAHEAD], leap_coefficients[1 << LOOKAHEAD];
     uint16_t dc_codes[DC_SYMBOLS];
     uint8_t dc_lengths[DC_SYMBOLS];
 } Huffman;
@@ -79,10 +80,10 @@ static void copy_bits(BitWriter *writer, const uint8_t *data, size_t from, size_
 /* ---- Huffman tables ---- */
 
 INLINE Code code_at(const Huffman *table, uint64_t bits) {
-    Code code = table->codes[bits >> (64 - LOOKAHEAD)];
+    Code code = table->short_codes[bits >> (64 - GLANCE)];
     if (LIKELY(code.length)) return code;
-    uint32_t first = 0, index = 0;
-    for (uint8_t length = 1; length <= LONGEST_CODE; length++) {
+    uint32_t first = table->first_long_code, index = table->short_code_count;
+    for (uint8_t length = GLANCE + 1; length <= LONGEST_CODE; length++) {
         uint32_t count = table->counts[length - 1], offset = (uint32_t)(bits >> (64 - length)) - first;
         if (offset < count) return (Code){length, table->symbols[index + offset]};
         first = (first + count) << 1, index += count;
@@ -94,44 +95,58 @@ INLINE unsigned coefficients_of(uint8_t symbol) {
     return symbol & 15 || symbol == 0xF0 ? (symbol >> 4) + 1u : ENDS_BLOCK;
 }
 
+INLINE void set_leaps(Huffman *table, size_t at, size_t count, Leap leap) {
+    if (count == 1) {
+        table->leap_bits[at] = leap.bits, table->leap_coefficients[at] = leap.coefficients;
+    } else {
+        memset(table->leap_bits + at, leap.bits, count);
+        memset(table->leap_coefficients + at, leap.coefficients, count);
+    }
+}
+
 /* Fills the leaps of every lookahead that begins with the bits of `so_far`. */
 static void fill_leaps(Huffman *table, size_t start, Leap so_far) {
     size_t end = start + ((size_t)1 << (LOOKAHEAD - so_far.bits));
     for (size_t at = start, span; at < end; at += span) {
-        Code code = table->codes[at << so_far.bits & ((1 << LOOKAHEAD) - 1)];
+        Code code = code_at(table, (uint64_t)at << (64 - LOOKAHEAD) << so_far.bits);
         unsigned known = so_far.bits + code.length, step = coefficients_of(code.symbol);
         if (!code.length || known > LOOKAHEAD || so_far.coefficients + step % ENDS_BLOCK >= COEFFICIENTS) {
             /* Codes grow longer from here on, but for a long run of zeros, which is too rare to matter. */
-            while (at < end) table->leaps[at++] = so_far.bits ? so_far : (Leap){0, NO_LEAP};
+            set_leaps(table, at, end - at, so_far.bits ? so_far : (Leap){0, NO_LEAP});
             return;
         }
         Leap leap = {(uint8_t)(known + (code.symbol & 15)), (uint8_t)(so_far.coefficients + step)};
         span = (size_t)1 << (LOOKAHEAD - known);
         if (leap.bits >= LOOKAHEAD || step == ENDS_BLOCK) {
-            for (size_t i = 0; i < span; i++) table->leaps[at + i] = leap;
+            set_leaps(table, at, span, leap);
             continue;
         }
         size_t part = (size_t)1 << (LOOKAHEAD - leap.bits);
         fill_leaps(table, at, leap);
-        for (; part < span; part *= 2) memcpy(table->leaps + at + part, table->leaps + at, part * sizeof(Leap));
+        for (; part < span; part *= 2) {
+            memcpy(table->leap_bits + at + part, table->leap_bits + at, part);
+            memcpy(table->leap_coefficients + at + part, table->leap_coefficients + at, part);
+        }
     }
 }
 
 static bool build_table(Huffman *table, int class) {
     if (!table->counts || table->is_built) return table->is_built;
-    memset(table->codes, 0, sizeof table->codes);
+    memset(table->short_codes, 0, sizeof table->short_codes);
     memset(table->dc_lengths, 0, sizeof table->dc_lengths);
     uint32_t code = 0;
     const uint8_t *symbol = table->symbols;
     for (uint8_t length = 1; length <= LONGEST_CODE; length++) {
         code <<= 1;
+        if (length == GLANCE + 1)
+            table->first_long_code = code, table->short_code_count = (uint32_t)(symbol - table->symbols);
         if (code + table->counts[length - 1] >= 1u << length) return false;
         for (int left = table->counts[length - 1]; left; left--, code++, symbol++) {
             if (class == DC && *symbol >= DC_SYMBOLS) return false;
             if (class == DC) table->dc_codes[*symbol] = (uint16_t)code, table->dc_lengths[*symbol] = length;
-            if (length > LOOKAHEAD) continue;
-            for (size_t at = code << (LOOKAHEAD - length); at < (code + 1) << (LOOKAHEAD - length); at++)
-                table->codes[at] = (Code){length, *symbol};
+            if (length > GLANCE) continue;
+            for (size_t at = code << (GLANCE - length); at < (code + 1) << (GLANCE - length); at++)
+                table->short_codes[at] = (Code){length, *symbol};
         }
     }
     table->unused = code;
@@ -240,15 +255,15 @@ INLINE size_t read_level(Component *component, const uint8_t *data, size_t bit) 
 }
 
 INLINE size_t skip_coefficients(const Huffman *table, const uint8_t *data, size_t bit) {
+    const uint8_t *leap_bits = table->leap_bits, *leap_coefficients = table->leap_coefficients;
     for (unsigned done = 1; done < COEFFICIENTS;) {
-        Leap leap = table->leaps[bits_at(data, bit) >> (64 - LOOKAHEAD)];
-        while (done + leap.coefficients < COEFFICIENTS) {
-            uint64_t ahead = bits_at(data, bit) << leap.bits; /* so that the load need not wait for the leap */
-            done += leap.coefficients, bit += leap.bits;
-            leap = table->leaps[ahead >> (64 - LOOKAHEAD)];
+        size_t next = bits_at(data, bit) >> (64 - LOOKAHEAD);
+        unsigned reached, length = leap_bits[next];
+        while ((reached = done + leap_coefficients[next]) < COEFFICIENTS) {
+            next = bits_at(data, bit) << length >> (64 - LOOKAHEAD); /* so that the load need not wait for the leap */
+            done = reached, bit += length, length = leap_bits[next];
         }
-        if (leap.coefficients >= ENDS_BLOCK && done + leap.coefficients < ENDS_BLOCK + COEFFICIENTS)
-            return bit + leap.bits;
+        if (reached - done >= ENDS_BLOCK && reached < ENDS_BLOCK + COEFFICIENTS) return bit + length;
         /* A long code, or a leap that may reach into the next block. */
         Code code = code_at(table, bits_at(data, bit));
         if (UNLIKELY(!code.length)) return 0;
