@@ -1,7 +1,9 @@
 """Ordinary JPEGs, through libjpeg-turbo without the GIL. Unlike Pillow, simplejpeg says when it made pixels up."""
 
 import math
-from typing import NamedTuple
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,17 +40,16 @@ class Jpeg(NamedTuple):
         data, top, left, bottom, right = cut
         return Jpeg(data, bottom - top, right - left, self.colours), Box(box.top - top, box.left - left, *box[2:])
 
-    def pixels(self, channels: int, ratio: int = 1) -> NDArray[np.uint8] | None:
-        """Shrunk by `ratio`. None if the file is unusual."""
-        import simplejpeg  # type: ignore[import-untyped]
-
+    def pixels(self, channels: int, ratio: int = 1, out: NDArray[Any] | None = None) -> NDArray[np.uint8] | None:
+        """Shrunk by `ratio`, and in `out` if they fit that. None if the file is unusual."""
         channels = channels or (1 if self.colours == "Gray" else 3)
         tall, wide = math.ceil(self.height / ratio), math.ceil(self.width / ratio)
-        pixels = np.empty((tall, wide, channels), np.uint8)
+        shape = (tall, wide, channels)
+        pixels = out if out is not None and out.shape == shape and out.dtype == np.uint8 else np.empty(shape, np.uint8)
         least = (tall, wide) if ratio > 1 else (0, 0)
         try:
             colours = _COLOURS.get(channels, "GRAY")
-            simplejpeg.decode_jpeg(self.data, colours, min_height=least[0], min_width=least[1], buffer=pixels)
+            _simplejpeg().decode_jpeg(self.data, colours, min_height=least[0], min_width=least[1], buffer=pixels)
         except ValueError as error:
             if any(words in str(error) for words in _DAMAGE):
                 raise ValueError(f"the image is damaged: {error}") from error
@@ -59,14 +60,16 @@ class Jpeg(NamedTuple):
 
 def open_jpeg(data: bytes) -> Jpeg | None:
     """None for another format, an unusual header, or a size that Pillow must judge as a decompression bomb."""
-    import PIL.Image
-    import simplejpeg
-
     if not data.startswith(b"\xff\xd8"):
         return None
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        height, width, colours, _ = _simplejpeg().decode_jpeg_header(data)
     except (ValueError, KeyError):
         return None
     jpeg = Jpeg(data, int(height), int(width), colours)
-    return jpeg if jpeg.height * jpeg.width <= (PIL.Image.MAX_IMAGE_PIXELS or math.inf) else None
+    return jpeg if jpeg.height * jpeg.width <= (_pillow().MAX_IMAGE_PIXELS or math.inf) else None
+
+
+# An import statement takes microseconds each time.
+_simplejpeg = cache(partial(import_module, "simplejpeg"))
+_pillow = cache(partial(import_module, "PIL.Image"))

@@ -21,6 +21,9 @@ the `step` of its episode, if it was cut out of one."""
 def choose_instructions(portable: bool) -> tuple[str, str]:
     """Choose the CRC32C and varint code, and return their names."""
 
+def copy_arrays(targets: list[NDArray[Any]], sources: list[NDArray[Any]]) -> None:
+    """Copy contiguous arrays past the processor's cache, and let go of the GIL once for them all."""
+
 def keep_freed_memory() -> None:
     """Have the C library reuse the memory of past batches, as it would after any large array was freed."""
 

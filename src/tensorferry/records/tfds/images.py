@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -35,8 +35,10 @@ def decoded_by(leaf: Leaf, image: Image) -> Leaf:
     return replace(leaf, decoder=image, shape=shape, dtype=np.dtype(np.uint8) if image.mode else leaf.dtype)
 
 
-def decode_image(data: bytes, leaf: Leaf, rng: np.random.Generator | None = None) -> NDArray[Any]:
-    """The result may be read-only. Raises ValueError."""
+def decode_image(
+    data: bytes, leaf: Leaf, rng: np.random.Generator | None = None, out: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """The result may be read-only, and may be `out`. Raises ValueError."""
     if leaf.decoder:
         pixels = leaf.decoder(data, rng)
         if pixels.dtype != leaf.dtype:
@@ -48,7 +50,7 @@ def decode_image(data: bytes, leaf: Leaf, rng: np.random.Generator | None = None
         return np.ascontiguousarray(decode_pixels(data, 4, np.dtype(np.uint8))).view("<f4")
     if len(leaf.shape) == 4:
         return decode_frames(data)
-    return decode_pixels(data, leaf.shape[-1] or 0, leaf.dtype, any_png=True)
+    return decode_pixels(data, leaf.shape[-1] or 0, leaf.dtype, any_png=True, out=out)
 
 
 class StoredImage:
@@ -72,20 +74,31 @@ class StoredImage:
     def __deepcopy__(self, _: object) -> "StoredImage":
         return self
 
-    def use(self, rng: Callable[[], np.random.Generator], pool: _core.Pool) -> NDArray[Any]:
-        """The pixels, which are kept from the first of `uses` to the last.
+    def use(self, rng: np.random.Generator | None, pool: _core.Pool, out: NDArray[Any] | None) -> NDArray[Any]:
+        """The pixels, which are kept from the first of `uses` to the last. They may have been decoded into `out`.
 
         They are kept in the pool, as malloc would hold on to the most that each thread has ever had.
         """
         with self._lock:
             pixels, self.uses = self._kept, self.uses - 1
             if pixels is None:
-                pixels = decode_image(bytes(self), self.leaf, rng() if self.leaf.is_random else None)
+                pixels = np.ascontiguousarray(decode_image(bytes(self.data), self.leaf, rng, out))
             if self.uses <= 0:
                 self._kept = None
             elif self._kept is None:
-                self._kept = pooled_array(pool, pixels.shape, pixels.dtype)
-                self._kept[...] = pixels
+                kept = pooled_array(pool, pixels.shape, pixels.dtype)
+                _core.copy_arrays([kept], [pixels])
+                self._kept = kept
+            return pixels
+
+    def use_if_kept(self, like: Leaf) -> NDArray[Any] | None:
+        """As `use`, if the pixels are there already and have this feature's shape and dtype."""
+        with self._lock:
+            pixels = self._kept
+            if pixels is None or pixels.shape != like.shape or pixels.dtype != like.dtype:
+                return None
+            self.uses -= 1
+            self._kept = pixels if self.uses > 0 else None
             return pixels
 
     def decoded_bytes(self) -> int:

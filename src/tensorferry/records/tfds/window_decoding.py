@@ -13,6 +13,7 @@ from tensorferry.records.decode.parts import Failure, Part, Purpose, Stage, reco
 from tensorferry.records.decode.rows import Owners, as_objects, changed, flattened, nested, pooled_array
 from tensorferry.records.files.blocks import Block
 from tensorferry.records.files.scanning import Source
+from tensorferry.records.native import _core
 from tensorferry.records.tfds.decoding import unfit
 from tensorferry.records.tfds.episodes import Windows, objects_in
 from tensorferry.records.tfds.images import StoredImage
@@ -53,12 +54,16 @@ class WindowDecoder(BatchDecoder):
     ) -> NDArray[Any]:
         """All images of an episode draw the same crop, so that a window does not jump."""
         assert part.origins
-        leaf, pool, results = images[0].leaf, self.source.pool, None
+        leaf, pool, origins = images[0].leaf, self.source.pool, part.origins.rows
+        results, filled = _batch_of_kept(images, pool)
         for index, (image, row) in enumerate(zip(images, owners.tolist(), strict=True)):
+            if index in filled:
+                continue
+            rng = record_rng(keys, Purpose.DECODE, origins[row], of_episode=True) if image.leaf.is_random else None
+            place = results[index] if results is not None and all(leaf.shape) else None
             try:
-                pixels = image.use(
-                    partial(record_rng, keys, Purpose.DECODE, part.origins.rows[row], of_episode=True), pool
-                )
+                if (pixels := image.use(rng, pool, place)) is place:
+                    continue
             except ValueError as error:
                 failures.setdefault(row, undecodable(f"a feature {image.leaf.name!r}", error))
                 continue
@@ -75,6 +80,17 @@ class WindowDecoder(BatchDecoder):
                 )
             results[index] = pixels if all(leaf.shape) else pixels.copy()
         return images if results is None else results
+
+
+def _batch_of_kept(images: NDArray[Any], pool: _core.Pool) -> tuple[NDArray[Any] | None, set[int]]:
+    """Begins with the images that were decoded for earlier rows, and says which those are."""
+    leaf = images[0].leaf
+    kept = {index: pixels for index, image in enumerate(images) if (pixels := image.use_if_kept(leaf)) is not None}
+    if not kept:
+        return None, set()
+    results = pooled_array(pool, (len(images), *leaf.shape), leaf.dtype)
+    _core.copy_arrays([results[index] for index in kept], list(kept.values()))
+    return results, set(kept)
 
 
 def _files(images: NDArray[Any], owners: Owners) -> NDArray[Any]:
