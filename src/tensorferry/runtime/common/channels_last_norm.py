@@ -4,6 +4,7 @@ torch's kernel adds up all rows, which are the pixels, one by one in float32. He
 as if each run were further channels, and the results of the runs are then combined.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def can_sum_in_runs(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and is_channels_last and _run_length(x.numel() // x.shape[1]) > 0
 
 
+@lru_cache(256)
 def _run_length(rows: int) -> int:
     return next((length for length in _RUN_LENGTHS if rows % length == 0), 0)
 
@@ -43,47 +45,60 @@ def _run_length(rows: int) -> int:
 def _normalize_in_runs(
     x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> Tensor:
-    pixels = x.movedim(1, -1)
-    rows = pixels.view(-1, x.shape[1])
-    count, channels = rows.shape
-    runs = rows.detach().view(_run_length(count), -1)
+    channels, runs = x.shape[1], _runs_of(x.detach())
     # A gradient is far more sensitive to the mean than to the variance, and `mean` sums in a cascade.
-    means, variances = runs.mean(0), torch.batch_norm_update_stats(runs, None, None, 0)[1]
-    mean = means.view(-1, channels).mean(0)
-    x.batch_variance = (means.view(-1, channels) - mean).square_().add_(variances.view(-1, channels)).mean(0)
+    means = runs.mean(0).view(-1, channels)
+    variances = torch.batch_norm_update_stats(runs, None, None, 0)[1].view(-1, channels)
+    mean = means.mean(0)
+    x.batch_variance = variance = variances.addcmul_(means.sub_(mean), means).mean(0)
     if running_mean is not None:
         # Through .data, since torch's kernel does not count this as a change either.
+        count = x.numel() // channels
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
-        running_var.data.mul_(1 - momentum).add_(x.batch_variance, alpha=momentum * count / (count - 1))
-    result: Tensor = _NormalizeRows.apply(rows, weight, bias, mean, x.batch_variance, eps)  # type: ignore[no-untyped-call]
-    return result.view(pixels.shape).movedim(-1, 1)
+        running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / (count - 1))
+    result: Tensor = _Normalize.apply(x, weight, bias, mean, variance.add(eps).rsqrt_(), eps)  # type: ignore[no-untyped-call]
+    return result
 
 
-class _NormalizeRows(torch.autograd.Function):
-    """`mean` and `variance` are those of the rows."""
+def _runs_of(x: Tensor) -> Tensor:
+    """Each column is a run of one channel. `x` is channels-last."""
+    length = _run_length(x.numel() // x.shape[1])
+    return x.as_strided((length, x.numel() // length), (x.numel() // length, 1))
+
+
+def _scaled(x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor | None) -> Tensor:
+    """(x - mean) * factor + offset, in the arithmetic of torch's batch norm, which takes twice as long."""
+    offset = (mean * factor).neg_() if offset is None else offset.addcmul(mean, factor, value=-1)
+    shape = (-1, *[1] * (x.dim() - 2))
+    return offset.view(shape).addcmul(x, factor.view(shape))
+
+
+class _Normalize(torch.autograd.Function):
+    """`mean` is that of `x`, and `scale` is the inverse of its deviation."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(rows, weight, mean, variance)
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight, mean, scale)
         ctx.eps = eps
-        return torch.native_batch_norm(rows, weight, bias, mean, variance, False, 0, eps)[0]
+        return _scaled(x, mean, scale if weight is None else scale * weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, weight, mean, variance = ctx.saved_tensors
+        x, weight, mean, scale = ctx.saved_tensors
+        x = x.as_subclass(Tensor)
         kernel, needs, eps = torch.ops.aten.native_batch_norm_backward.default, ctx.needs_input_grad, ctx.eps
-        scale = (variance + eps).rsqrt_()
         if torch.is_grad_enabled() or not is_readable(gradient):  # Only torch's own has second derivatives.
-            gradient, sample = (channel_by_channel(part.T[None]) for part in (gradient, rows))
-            result, *others = kernel(gradient, sample, weight, None, None, mean, scale, True, eps, [True, *needs[1:3]])
-            return result[0].T, *others, None, None, None
-        gradient, length = gradient.contiguous(), _run_length(len(rows))
-        runs = len(rows) // length
-        moments = (part.expand(runs, -1).flatten() for part in (mean, scale))
-        by_run = kernel(gradient.view(length, -1), rows.view(length, -1), None, None, None, *moments, True, eps, _SUMS)
-        products, sums = (part.view(runs, -1).sum(0) for part in by_run[1:])
+            gradient, x = channel_by_channel(gradient), channel_by_channel(x)
+            found = kernel(gradient, x, weight, None, None, mean, scale, True, eps, [True, *needs[1:3]])
+            return *found, None, None, None
+        if gradient.stride() != x.stride():
+            gradient = gradient.movedim(1, -1).contiguous().movedim(-1, 1)
+        runs, channels = _runs_of(x), len(mean)
+        means = mean.expand(runs.shape[1] // channels, -1).flatten()
+        by_run = kernel(_runs_of(gradient), runs, None, None, None, means, torch.ones_like(means), True, eps, _SUMS)
+        products, sums = by_run[1].view(-1, channels).sum(0).mul_(scale), by_run[2].view(-1, channels).sum(0)
         factor = scale if weight is None else scale * weight
-        share = factor / -len(rows)
-        result = torch.native_batch_norm(rows, products * share, sums * share, mean, variance, False, 0, eps)[0]
-        result.addcmul_(gradient, factor)
+        share = factor * (-channels / x.numel())
+        result = _scaled(x, mean, (products * share).mul_(scale), sums * share)
+        result.addcmul_(gradient, factor.view(-1, *[1] * (x.dim() - 2)))
         return result, products if needs[1] else None, sums if needs[2] else None, None, None, None
