@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from tensorferry.runtime.fast.layer_work import Kernel
+from tensorferry.runtime.fast.repeated_calls import RepeatedCall
 
 _MOST_SHAPES = 256
 
@@ -58,6 +59,7 @@ class WatchedWeights:
         self.weights = [torch._lazy_clone(twin) for twin in self._twins]
         self.packed: dict[str, Any] = {}
         self.kernels: dict[Any, Kernel | None] = {}
+        self.latest: RepeatedCall | None = None
 
     def are(self, weights: Sequence[Tensor]) -> bool:
         return self._memory == list(map(_memory_of, weights))

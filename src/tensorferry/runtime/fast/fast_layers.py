@@ -23,6 +23,7 @@ from tensorferry.runtime.fast.conditions import (
 )
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
 from tensorferry.runtime.fast.layer_work import Kernel, LayerWork, Window, window_over
+from tensorferry.runtime.fast.repeated_calls import expect_again
 from tensorferry.runtime.fast.timing import fastest_kernel, size_class
 
 _PREPARING = threading.RLock()
@@ -79,11 +80,16 @@ class PackedLayer(PreparedLayer):
         return None
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        watched = None if torch.compiler.is_compiling() else self._watched
+        if watched and (latest := watched.latest) and latest.matches(input, residual, self._parameters):
+            return latest.kernel(input, residual)
         if is_unobserved() and is_plain_memory(input) and (residual is None or is_plain_memory(residual)):
             weight, bias = self.weight, self.bias
             weights = (weight,) if bias is None else (weight, bias)
             trains = torch.is_grad_enabled() and (weight.requires_grad or weights[-1].requires_grad)
             if not trains and (kernel := self.ready_kernel(weights, input, residual)):
+                if watched and watched is self._watched:
+                    watched.latest = expect_again(kernel, input, residual, weight, bias)
                 return kernel(input, residual)
         return add_and_activate(self.plain(input), residual, self.activation)
 
