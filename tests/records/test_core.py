@@ -92,6 +92,28 @@ def test_features_in_a_new_order_in_each_record(write):
     assert {name: batch[name].tolist() for name in batch} == {name: [row[name] for row in rows] for name in names[:250]}
 
 
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 17, 24, 111, 118, 127, 128])
+def test_numbers_whose_names_differ_in_one_letter_keep_their_columns(write, length):
+    generator = random.Random(length)
+    names = ["a" * length, *("a" * place + "b" + "a" * (length - place - 1) for place in range(length))]
+    rows = [
+        {name: generator.getrandbits(generator.randint(1, 63)) for name in generator.sample(names, len(names))}
+        for _ in range(20)
+    ]
+    (batch,) = read_batches(write(rows), 20, dict.fromkeys(names[::2], FixedLen((), "int64")))
+    assert {name: batch[name].tolist() for name in batch} == {name: [row[name] for row in rows] for name in names[::2]}
+
+
+def test_arrays_are_copied_at_every_alignment_and_only_into_their_like():
+    source = np.random.default_rng(0).integers(1, 256, 70_000, np.uint8)
+    targets = np.zeros((64, len(source)), np.uint8)
+    _core.copy_arrays([row[at:-1] for at, row in enumerate(targets)], [source[at:-1] for at in range(64)])
+    np.testing.assert_array_equal(targets, np.triu(np.tile([*source[:-1], 0], (64, 1))))
+    for target in (np.empty(7, np.uint8), np.empty(16, np.uint8)[::2], np.empty(1, object), None):
+        with pytest.raises(ValueError, match="arrays must"):
+            _core.copy_arrays([target], [source[:8]])
+
+
 def test_a_row_outside_its_block_is_refused():
     block = block_of([b"abc"])
     with pytest.raises(ValueError, match="outside"):

@@ -141,6 +141,22 @@ def test_each_image_is_decoded_once(robot, decoded, shuffle, shuffle_bytes):
     assert len(decoded) == len(set(decoded)) == len(robot[1])
 
 
+@pytest.mark.parametrize("threads", [0, 3])
+def test_jpeg_windows_are_right_even_if_the_user_overwrites_each_batch(tmp_path, threads):
+    noise = np.random.default_rng(0).integers(256, size=(60, 40, 48, 3), dtype=np.uint8)
+    files = [picture(frame[..., 0] if at % 7 == 3 else frame, "JPEG") for at, frame in enumerate(noise)]
+    shard = [{"steps/camera": files[at : at + 20], "steps/at": list(range(at, at + 20))} for at in (0, 20, 40)]
+    described = features(steps=sequence(features(camera=image(40, 48, 3), at=tensor("int64"))))
+    folder = write_tfds(tmp_path, described, {"train": [shard]})
+    frames = np.concatenate([whole["steps"]["camera"] for whole in read_tfds(folder)])
+    seen = []
+    for batch in RecordDataset(folder, 4, steps=True, offsets={"steps": [-2, -1, 0]}, shuffle=True, threads=threads):
+        np.testing.assert_array_equal(batch["steps"]["camera"], frames[batch["steps"]["at"].numpy()])
+        batch["steps"]["camera"].zero_()
+        seen += batch["steps"]["at"][:, -1].tolist()
+    assert sorted(seen) == list(range(60))
+
+
 def test_files_that_wait_in_pages_of_their_own_are_the_same(robot, monkeypatch):
     monkeypatch.setattr(images, "_FEWEST_MAPPED_BYTES", 1)
     assert sorted(checked(RecordDataset(robot[0], 5, steps=True, offsets=OFFSETS, shuffle=True))) == robot[1]

@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize, prune
 
 from tensorferry import debug
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.fast import compiled_kernels, compiler, fast_layers, timing
+from tensorferry.runtime.fast import compiled_kernels, compiler, fast_layers, repeated_calls, timing
 from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool
 from tensorferry.runtime.fast.fast_quantized import PackedQuantizedConv2d, PackedQuantizedLinear
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
@@ -165,11 +166,59 @@ def test_a_kernel_is_kept_until_a_weight_or_a_setting_changes(name, monkeypatch)
     ]
     for turn, change in enumerate(changes):
         change()
-        torch.testing.assert_close(layer(x), add_and_activate(layer.plain(x.clone()), None, layer.activation))
+        for _ in range(3):
+            torch.testing.assert_close(layer(x), add_and_activate(layer.plain(x.clone()), None, layer.activation))
         if turn == 0:
             layer(x)
             assert_stays_prepared(layer, x)
             assert list(layer.plan.values()) == [name]
+
+
+def in_its_stride(layer, *inputs):
+    for _ in range(3):
+        layer(*inputs)
+    return layer
+
+
+def test_a_repeated_call_skips_the_checks_and_any_other_takes_them(monkeypatch):
+    layer, x, residual = PackedLinear(4, 4).requires_grad_(False), torch.randn(4, 4), torch.randn(4, 4)
+    in_its_stride(layer, x, residual)
+    with monkeypatch.context() as patch:
+        patch.setattr(fast_layers, "is_unobserved", None)
+        torch.testing.assert_close(layer(2 * x, x), layer.plain(2 * x) + x)
+    for given, added in ((x, None), (x, x), (x.T, residual), (x[:3], residual[:3]), (x, residual[0]), (x, x.double())):
+        expected = layer.plain(given) + (0 if added is None else added)
+        torch.testing.assert_close(in_its_stride(layer, x, residual)(given, added), expected)
+    assert in_its_stride(layer, x)(x.clone().requires_grad_()).requires_grad
+    with torch.no_grad():
+        in_its_stride(layer, learning := x.clone().requires_grad_())
+    assert layer(learning).requires_grad
+    assert in_its_stride(layer, x).requires_grad_()(x).requires_grad
+
+
+def test_a_repeated_call_follows_weights_that_are_put_in_by_any_means():
+    x, rows = torch.randn(3, 4), torch.randn(5, 4)
+    changes = [
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.T),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.as_strided((4, 4), (4, 1), 4)),
+        lambda layer: layer._parameters.update(bias=None),
+        lambda layer: layer._parameters.update(weight=torch.randn(4, 4)),
+        lambda layer: parametrize.register_parametrization(layer, "bias", torch.nn.Tanh()),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ]
+    for change in changes:
+        layer = PackedLinear(4, 4).requires_grad_(False)
+        layer.weight.data = rows.clone()[:4]
+        before = in_its_stride(layer, x)(x)
+        change(layer)
+        torch.testing.assert_close(layer(x), layer.plain(x))
+        assert not torch.allclose(layer(x), before)
+
+
+def test_a_torch_without_native_guards_takes_the_checks_each_time(monkeypatch):
+    monkeypatch.setattr(repeated_calls, "_TENSOR_GUARDS", None)
+    layer, x = PackedLinear(4, 4).requires_grad_(False), torch.randn(3, 4)
+    torch.testing.assert_close(in_its_stride(layer, x)(x), layer.plain(x))
 
 
 def test_the_clearly_faster_kernel_is_chosen_once_for_like_sizes(monkeypatch):
@@ -201,14 +250,16 @@ def test_deterministic_mode_times_nothing(monkeypatch):
 
 def test_whatever_watches_or_transforms_torchs_calls_sees_the_work():
     layer, x = PackedLinear(4, 4, bias=False).requires_grad_(False), torch.randn(3, 2, 4)
-    expected = layer(x)
-    torch.testing.assert_close(torch.vmap(layer)(x), expected)
+    expected = in_its_stride(layer, x)(x)
+    torch.testing.assert_close(torch.vmap(layer)(x[None])[0], expected)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(2 * x), 2 * expected)
     torch.testing.assert_close(layer(torch._neg_view(x)), -expected)
     with forward_ad.dual_level():
         torch.testing.assert_close(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent, expected)
     with torch.autocast("cpu"):
         assert layer(x).dtype == torch.bfloat16
     layer.weight.fill_(3e38)
+    in_its_stride(layer, x)
     with pytest.raises(debug.NonFiniteError, match="mm"), debug.watch(layer, raise_at_once=True):
         layer(x.abs() + 1)
 

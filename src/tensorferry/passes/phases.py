@@ -41,6 +41,7 @@ from tensorferry.passes.select.learned import find_learned_weights
 from tensorferry.passes.select.optimizations import fold_norms, fold_padding, give_up_training
 from tensorferry.passes.select.plain_calls import use_plain_call
 from tensorferry.passes.select.plain_spellings import use_plain_spelling
+from tensorferry.passes.select.projections import join_projections
 from tensorferry.passes.select.traceable import spell_for_tracing
 from tensorferry.terminal import stage
 
@@ -105,6 +106,7 @@ _FAST_KERNELS = [
     _on_nodes(remove_dropout),
     _on_program(fold_norms),
     _on_program(fold_padding),
+    _on_graph(join_projections),
     _on_graph(choose_kernels),
     _on_graph(fuse_epilogues),
     _on_graph(work_in_place),

@@ -142,6 +142,32 @@ def test_a_shared_layer_keeps_each_calls_own_activation(tmp_path):
     assert [layer.activation for layer in optimized.modules() if isinstance(layer, nn.Conv2d)] == [None, "relu6"]
 
 
+@pytest.mark.parametrize(
+    ("options", "is_crossed", "name", "width"),
+    [
+        ({}, False, "query_key_value", 24),
+        ({"use_bias": False, "value_dim": 6}, False, "query_key_value", 28),
+        ({}, True, "key_value", 16),
+    ],
+)
+def test_the_projections_of_one_tensor_are_one_layer_also_when_shared(tmp_path, options, is_crossed, name, width):
+    x, attention = L.Input((None, 12)), L.MultiHeadAttention(2, 4, **options)
+    y = attention(x, x * x if is_crossed else x)
+    model = randomize(tf_keras.Model(x, attention(y, x if is_crossed else y)))
+    optimized = tensorferry.load(save_serving_only(model, tmp_path), optimize=True)
+    linears = {path: layer for path, layer in optimized.named_modules() if isinstance(layer, nn.Linear)}
+    assert len(linears) == 2 + is_crossed
+    assert [layer.out_features for path, layer in linears.items() if path.endswith(name)] == [width]
+    for shape in ((1, 1, 12), (3, 7, 12)):
+        assert_matches(optimized, model, normal(*shape))
+    given = torch.from_numpy(normal(2, 5, 12)).requires_grad_()
+    with tf.GradientTape() as tape:
+        tape.watch(original := tf.constant(normal(2, 5, 12)))
+        total = tf.reduce_sum(model(original))
+    (gradient,) = torch.autograd.grad(optimized(given)["y"].sum(), given)
+    np.testing.assert_allclose(gradient, tape.gradient(total, original), rtol=1e-3, atol=1e-4)
+
+
 def test_a_plan_fixes_the_kernels_of_another_copy(convnet):
     _, path, optimized = convnet
     image = normal(2, 16, 16, 3)

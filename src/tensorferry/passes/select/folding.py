@@ -85,18 +85,18 @@ def _fold(layer: Layer, norm: Layer, axis: int) -> Layer:
 
 
 def _folded_weight(layer: Layer, norm: Layer, axis: int) -> Tensor:
-    weight = _read(layer, "weight")
+    weight = read_weight(layer, "weight")
     return weight * _scale(norm).reshape(-1, *[1] * (weight.dim() - axis - 1))
 
 
 def _folded_bias(layer: Layer, norm: Layer) -> Tensor:
-    return (_read(layer, "bias") - _read(norm, "running_mean")) * _scale(norm) + _read(norm, "bias")
+    return (read_weight(layer, "bias") - read_weight(norm, "running_mean")) * _scale(norm) + read_weight(norm, "bias")
 
 
 def _scale(norm: Layer) -> Tensor:
-    return _read(norm, "weight", 1.0) * torch.rsqrt(_read(norm, "running_var") + norm.options["eps"])
+    return read_weight(norm, "weight", 1.0) * torch.rsqrt(read_weight(norm, "running_var") + norm.options["eps"])
 
 
-def _read(layer: Layer, name: str, absent: float = 0.0) -> Tensor:
+def read_weight(layer: Layer, name: str, absent: float = 0.0) -> Tensor:
     weight = layer.weights[name].weight if name in layer.weights else None
     return (torch.tensor(absent) if weight is None else apply_layout(weight.read(), weight.layout)).double()
