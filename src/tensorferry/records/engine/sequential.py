@@ -4,13 +4,14 @@ import os
 import secrets
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from tensorferry.records.decode.batches import BatchDecoder
 from tensorferry.records.decode.inference import infer_spec
 from tensorferry.records.decode.parts import Stage
 from tensorferry.records.decode.rows import Batch
-from tensorferry.records.engine.pipeline import Cut, deliver, deliver_batches, job_of
+from tensorferry.records.engine.pipeline import Cut, Job, deliver, deliver_batches, job_of
 from tensorferry.records.engine.stretches import Stretches, in_batches
 from tensorferry.records.files.blocks import Block, in_whole_batches
 from tensorferry.records.files.scanning import Source
@@ -60,7 +61,8 @@ def _batches_of(
 
     def from_blocks(blocks: Iterator[Block]) -> Generator[Batch, None, None]:
         groups = in_whole_batches(decoder.without_damage(blocks), batch_size, decoder.batches_at_once(batch_size))
-        jobs = (job_of(group, _cuts(sum(map(len, group)), batch_size)) for group in groups)
+        # A generator would hold on to its last group, whose buffers could not be used again while they are in the cache.
+        jobs = map(partial(_job_in_batches, batch_size), groups)
         # Such a pass has no seed, so nothing is gained by keeping a function to one thread.
         keys = [secrets.randbits(64)]
         stages = [
@@ -94,5 +96,6 @@ def _closed_after(blocks: Generator[Block, None, None]) -> Iterator[Generator[Bl
             blocks.close()
 
 
-def _cuts(records: int, batch_size: int) -> list[Cut]:
-    return [Cut(min(batch_size, records - start)) for start in range(0, records, batch_size)]
+def _job_in_batches(batch_size: int, blocks: list[Block]) -> Job:
+    records = sum(map(len, blocks))
+    return job_of(blocks, [Cut(min(batch_size, records - start)) for start in range(0, records, batch_size)])
