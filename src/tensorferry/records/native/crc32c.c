@@ -190,7 +190,7 @@ void copy_long_run(Checksum *sum, uint8_t *out, Span run) {
     }
 #endif
     (void)sum;
-    memcpy(out, run.at, span_size(run));
+    copy_past_cache(out, run);
 }
 
 void copy_past_cache(uint8_t *out, Span run) {
