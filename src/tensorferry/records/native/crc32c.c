@@ -86,7 +86,8 @@ HARDWARE INLINE uint32_t finish_in_lanes(uint64_t crc, const uint8_t *data, size
         size_t lane = lane_sizes[level];
         for (; size >= 3 * lane; data += 3 * lane, size -= 3 * lane) {
             uint64_t second = 0, third = 0;
-            for (size_t i = 0; i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
+            /* Beyond a short record of a shuffle lies nothing that is needed soon. */
+            for (size_t i = 0; !level && i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
 #pragma GCC unroll 7
             for (size_t i = 0; i < lane; i += 8) {
                 crc = ADD_WORD(crc, load64(data + i));

@@ -9,9 +9,16 @@ from numpy.typing import NDArray
 from tensorferry.errors import UnsupportedError
 from tensorferry.records.decode.ragged import Ragged
 
+_USUAL = {
+    np.dtype(np.float32),
+    np.dtype(np.int64),
+}  # A batch may have hundreds of these, so they skip the other checks.
+
 
 def to_tensors(value: Any) -> Any:
     """Numbers become tensors over the same memory. Bytes, which a tensor cannot hold, stay in object arrays."""
+    if type(value) is np.ndarray and value.dtype in _USUAL and value.flags.carray:
+        return torch.from_numpy(value)
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
         return _tensor_of(value)
     if isinstance(value, dict):
