@@ -16,8 +16,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,8 @@ from tensorferry import records
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 SMALL_FILE_RECORDS = 20_000  # of 4 KB
-ALLOWED_GROWTH = 0.01  # of the added bytes; the timing of threads moves the peak by a buffer or two
+ALLOWED_GROWTH = 0.01  # of the added bytes
+RUNS = 5  # The timing of threads moves one run's peak by a buffer or two.
 READERS: dict[str, Callable[[Path], Iterable[Any]]] = {
     "`read_records`": records.read_records,
     "`read_batches`": lambda path: records.read_batches(path, 256),
@@ -62,7 +65,7 @@ def report_memory(options: argparse.Namespace) -> bool:
         for suffix, readers in (("", list(READERS)), (".gz", list(READERS)[1:])):
             paths = [folder / f"small{suffix}", folder / f"large{suffix}"]
             for reader in readers:
-                small, large = (fresh.submit(peak_megabytes, reader, path).result() for path in paths)
+                small, large = (median(fresh.map(partial(peak_megabytes, reader), [path] * RUNS)) for path in paths)
                 table.add(title := reader + ", gzip" * bool(suffix), f"{small:.0f}", f"{large:.0f}")
                 steady &= meets(f"the growth of {title}", (large - small) / added_megabytes, at_most=ALLOWED_GROWTH)
     return steady

@@ -61,7 +61,7 @@ def _batches_of(
 
     def from_blocks(blocks: Iterator[Block]) -> Generator[Batch, None, None]:
         groups = in_whole_batches(decoder.without_damage(blocks), batch_size, decoder.batches_at_once(batch_size))
-        # A generator would hold on to its last group, whose buffers could not be used again while they are in the cache.
+        # A generator would hold its last group, whose buffers are best used again while they are in the cache.
         jobs = map(partial(_job_in_batches, batch_size), groups)
         # Such a pass has no seed, so nothing is gained by keeping a function to one thread.
         keys = [secrets.randbits(64)]
