@@ -251,6 +251,7 @@ def test_deterministic_mode_times_nothing(monkeypatch):
 def test_whatever_watches_or_transforms_torchs_calls_sees_the_work():
     layer, x = PackedLinear(4, 4, bias=False).requires_grad_(False), torch.randn(3, 2, 4)
     expected = in_its_stride(layer, x)(x)
+    torch.testing.assert_close(torch.vmap(layer)(x), expected)
     torch.testing.assert_close(torch.vmap(layer)(x[None])[0], expected)
     torch.testing.assert_close(torch.jit.trace(layer, x)(2 * x), 2 * expected)
     torch.testing.assert_close(layer(torch._neg_view(x)), -expected)

@@ -1,7 +1,6 @@
 """Make an attention's query, key and value with one matrix product, where they come from one tensor."""
 
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from tensorferry.ir.builder import Builder
 from tensorferry.ir.graph import Graph, Layer, Node, Value, Weight, layers_of
 from tensorferry.ir.rewrite import rewrite
 from tensorferry.passes.select.folding import layer_of, read_weight
+from tensorferry.passes.structure.scopes import common_start
 from tensorferry.runtime.common.attention import scaled_dot_product_attention
 
 
@@ -75,10 +75,9 @@ def _projection_before(value: Value) -> Node | None:
 
 
 def _join(layers: tuple[Layer, ...], name: str) -> Layer:
-    shared = takewhile(lambda names: len(set(names)) == 1, zip(*(layer.path[:-1] for layer in layers), strict=False))
     inputs, outputs = layers[0].args[0], sum(layer.args[1] for layer in layers)
     has_bias = any("bias" in layer.weights for layer in layers)
-    path = (*(names[0] for names in shared), name)
+    path = (*common_start(layer.path[:-1] for layer in layers), name)
     joined = Layer(nn.Linear, path, (inputs, outputs), {} if has_bias else {"bias": False})
     for key, sizes in {"weight": (outputs, inputs), "bias": (outputs,)}.items():
         if key == "weight" or has_bias:

@@ -82,12 +82,12 @@ class StoredImage:
         with self._lock:
             pixels, self.uses = self._kept, self.uses - 1
             if pixels is None:
-                pixels = np.ascontiguousarray(decode_image(bytes(self.data), self.leaf, rng, out))
+                pixels = decode_image(bytes(self), self.leaf, rng, out)
             if self.uses <= 0:
                 self._kept = None
             elif self._kept is None:
                 kept = pooled_array(pool, pixels.shape, pixels.dtype)
-                _core.copy_arrays([kept], [pixels])
+                _core.copy_arrays([kept], [np.ascontiguousarray(pixels)])
                 self._kept = kept
             return pixels
 

@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from tensorferry.errors import UnsupportedError
 from tensorferry.records.decode.ragged import Ragged
 
-_USUAL = {
-    np.dtype(np.float32),
-    np.dtype(np.int64),
-}  # A batch may have hundreds of these, so they skip the other checks.
+# A batch may have hundreds of these, so they skip the other checks.
+_USUAL = {np.dtype(np.float32), np.dtype(np.int64)}
 
 
 def to_tensors(value: Any) -> Any:
