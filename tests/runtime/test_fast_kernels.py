@@ -166,7 +166,7 @@ def test_a_kernel_is_kept_until_a_weight_or_a_setting_changes(name, monkeypatch)
     ]
     for turn, change in enumerate(changes):
         change()
-        for _ in range(3):
+        for _ in range(4):
             torch.testing.assert_close(layer(x), add_and_activate(layer.plain(x.clone()), None, layer.activation))
         if turn == 0:
             layer(x)

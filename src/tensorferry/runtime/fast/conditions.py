@@ -60,6 +60,7 @@ class WatchedWeights:
         self.packed: dict[str, Any] = {}
         self.kernels: dict[Any, Kernel | None] = {}
         self.latest: RepeatedCall | None = None
+        self.last_kernel: Kernel | None = None
 
     def are(self, weights: Sequence[Tensor]) -> bool:
         return self._memory == list(map(_memory_of, weights))

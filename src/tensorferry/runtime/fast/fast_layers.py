@@ -89,7 +89,9 @@ class PackedLayer(PreparedLayer):
             trains = torch.is_grad_enabled() and (weight.requires_grad or weights[-1].requires_grad)
             if not trains and (kernel := self.ready_kernel(weights, input, residual)):
                 if watched and watched is self._watched:
-                    watched.latest = expect_again(kernel, input, residual, weight, bias)
+                    # A guard costs more to make than it saves once, so sizes that keep changing get none.
+                    repeats, watched.last_kernel = kernel is watched.last_kernel, kernel
+                    watched.latest = expect_again(kernel, input, residual, weight, bias) if repeats else None
                 return kernel(input, residual)
         return add_and_activate(self.plain(input), residual, self.activation)
 
