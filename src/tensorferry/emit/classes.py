@@ -20,7 +20,9 @@ from tensorferry.ir.graph import Graph, ModelAttribute, Port, Program, Value, ma
 from tensorferry.passes.structure.modules import Method
 from tensorferry.runtime.common.fixed_batch import fixed_batch
 from tensorferry.runtime.common.module import Block, ConvertedModule
+from tensorferry.runtime.fast.edits import BLANK_DIGEST
 from tensorferry.runtime.fast.fast_layers import OptimizedModule
+from tensorferry.runtime.fast.replay import replayed
 
 _LONGEST_FORWARD = 20  # lines after the first
 
@@ -30,6 +32,8 @@ def write_class(writer: Writer, attributes: Attributes, functions: Functions, pr
     methods = _Methods(attributes, functions, program if is_model else None)
     constructor = Constructor(writer, attributes, functions, program)
     if is_model:
+        if program.optimized and not any(node.keeps_order() for node in program.graph.nodes):
+            writer.line(0, "@", call(functions.name(replayed), [literal(BLANK_DIGEST)]))
         writer.line(0, f"class Model({functions.name(OptimizedModule if program.optimized else ConvertedModule)}):")
         constructor.write_for_model(methods.arguments)
     else:

@@ -7,11 +7,14 @@ from tensorferry.emit.classes import write_class
 from tensorferry.emit.code import Span, Writer
 from tensorferry.emit.expressions import Functions, import_statement
 from tensorferry.emit.gradients import write_gradient_classes
+from tensorferry.emit.helper_file import helper_source
 from tensorferry.emit.members import Members
 from tensorferry.emit.variables import size_names
 from tensorferry.ir.graph import Node, Program, Target
 from tensorferry.passes.structure.modules import Structure
 from tensorferry.passes.structure.recovery import recover_structure
+from tensorferry.runtime.fast.edits import BLANK_DIGEST, source_digest
+from tensorferry.runtime.fast.replay import replayed
 
 _DOCSTRING = '"""A PyTorch port, written by tensorferry and yours to edit. `load()` returns it with its weights."""'
 _HELPER_IMPORT = """
@@ -52,13 +55,20 @@ def write_source(program: Program) -> Source:
     whole.lines = _head("\n".join(body.lines), sorted(line for _, line in own.values() if line)).split("\n")
     whole.extend(body)
     return Source(
-        text="\n".join([*whole.lines, _LOAD]) + "\n",
+        text=_with_digest("\n".join([*whole.lines, _LOAD]) + "\n", functions.helpers),
         structure=structure,
         members=members,
         spans={span.tag: span for span in whole.spans},
         helpers=functions.helpers,
         unimportable={name: target for name, (target, statement) in own.items() if statement is None},
     )
+
+
+def _with_digest(text: str, helpers: set[str]) -> str:
+    if replayed.__name__ not in helpers:
+        return text
+    blank = f'\n@ops.{replayed.__name__}("{BLANK_DIGEST}")'
+    return text.replace(blank, blank.replace(BLANK_DIGEST, source_digest([text, helper_source(helpers)])))
 
 
 def _head(body: str, own_imports: list[str]) -> str:

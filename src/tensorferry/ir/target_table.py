@@ -268,7 +268,7 @@ _GROUPS: list[tuple[Traits, list[Target]]] = [
         words.count_ngrams, words.key_positions,
     ]),
     # TFLite's.
-    (Traits(), [fast_quantized.look_up_bytes]),
+    (Traits(), [fast_layers.mean_of_pixels, fast_quantized.look_up_bytes]),
     (_elementwise(), [
         quantized_activations.quantized_abs, quantized_activations.quantized_hardswish,
         quantized_activations.quantized_leaky_relu, quantized_activations.quantized_relu,

@@ -15,7 +15,7 @@ from tensorferry.passes.select.folding import layer_of
 from tensorferry.runtime.common.masked_recurrent import run_masked
 from tensorferry.runtime.common.padding import pad_same, per_axis
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool, run_unless_masked
+from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool, mean_of_pixels, run_unless_masked
 from tensorferry.runtime.fast.fast_quantized import PackedQuantizedConv2d, PackedQuantizedLinear
 from tensorferry.runtime.tflite.quantized_layers import QuantizedConv2d, QuantizedLinear
 
@@ -32,6 +32,18 @@ def choose_kernels(graph: Graph) -> None:
             layer.kind = _QUANTIZED[layer.kind]
         elif (arguments := _max_pool_arguments(node)) is not None:
             set_call(node, arguments, fast_max_pool)
+        elif _is_mean_of_pixels(node):
+            kept = {"keepdim": True} if node.args.get("keepdim") else {}
+            set_call(node, {"x": node.args["input"]} | kept, mean_of_pixels)
+
+
+def _is_mean_of_pixels(node: Node) -> bool:
+    if node.target is not torch.mean or set(node.args) - {"input", "dim", "keepdim"}:
+        return False
+    x, axes = node.args["input"], node.args.get("dim")
+    if x.dtype != torch.float32 or x.rank != 4 or not (isinstance(axes, list | tuple) and is_literal(axes)):
+        return False
+    return sorted(axis % 4 for axis in axes) == [2, 3]
 
 
 def _max_pool_arguments(node: Node) -> dict[str, Any] | None:

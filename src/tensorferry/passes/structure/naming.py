@@ -20,6 +20,7 @@ _SHORTER = {
     **{f"{kind}conv{rank}d": f"{kind}conv" for kind in ("", "depthwise_", "separable_") for rank in (1, 2, 3)},
 }
 _SAYS_NOTHING = re.compile(r"(?i)((depthwise_?)?conv(\dd)?|dense|model|functional|sequential|keras_layer)[_\d]*")
+_SQUEEZES = {"mean", "mean_of_pixels", "adaptive_avg_pool2d", "avg_pool2d"}
 _LARGEST_BLOCK = 100  # nodes
 _LONGEST_CHAIN = 4  # of nodes that name their class, as `ConvBnRelu` does
 
@@ -78,7 +79,7 @@ def name_class(definition: Definition, names: list[str]) -> None:
         stem += "_attention" * (Kind.ATTENTION in kinds and not re.search("att(n|ention)|layer|block", stem.lower()))
     elif Kind.ATTENTION in kinds or any(other.name.endswith("Attention") for other in inner):
         stem = "attention" if Kind.ATTENTION in kinds and Kind.ACTIVATION not in kinds else "transformer_block"
-    elif kinds[-1] is Kind.PRODUCT and {"mean", "adaptive_avg_pool2d", "avg_pool2d"} & set(map(function_name, nodes)):
+    elif kinds[-1] is Kind.PRODUCT and _SQUEEZES & set(map(function_name, nodes)):
         stem = "squeeze_excite"
     else:
         stem = "residual_block" if Kind.SUM in kinds else "block"

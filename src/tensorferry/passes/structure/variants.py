@@ -13,9 +13,10 @@ from tensorferry.passes.structure.groups import depth_first
 from tensorferry.passes.structure.kinds import commutes, is_depthwise, is_tensor
 from tensorferry.passes.structure.modules import Container, Instance, Part, parts_used_by
 from tensorferry.passes.structure.settings import Slot, call_settings, key_of, part_settings, runs_of, slots_in
+from tensorferry.runtime.fast.fast_layers import mean_of_pixels
 
 # Blocks whose results differ in rank or layout are not the same block.
-_NEVER_OPTIONAL = (torch.permute, torch.mean, torch.reshape, torch.flatten)
+_NEVER_OPTIONAL = (torch.permute, torch.mean, torch.reshape, torch.flatten, mean_of_pixels)
 
 
 @dataclass(eq=False)

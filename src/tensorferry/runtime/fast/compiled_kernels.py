@@ -12,7 +12,7 @@ from torch import Tensor
 from tensorferry.runtime.fast.compiler import KernelLibrary, kernel_library
 from tensorferry.runtime.fast.layer_work import FUSED_ACTIVATIONS, Kernel, LayerWork, Window
 
-_WINDOW_KINDS = ("dense", "depthwise", "maximum")
+_KERNEL_KINDS = ("dense", "depthwise", "maximum", "mean", "sum", "gate")
 _MOST_TAPS = 4096  # Their list is on a thread's stack.
 
 
@@ -31,23 +31,27 @@ class CompiledKernel:
     ) -> None:
         sizes: tuple[int, ...]
         if window is None:
-            self.layout, count = torch.contiguous_format, math.prod(shape[:-1])
-            sizes = (1, 1, count, shape[-1], 1, count, result[-1])
+            self.layout, count = torch.contiguous_format, math.prod(shape[1:-1])
+            sizes = (shape[0] if len(shape) > 1 else 1, 1, count, shape[-1], 1, count, result[-1])
             self.strides = [math.prod(result[axis + 1 :]) for axis in range(len(result))]
         else:
             self.layout, (_, outputs, rows, columns) = torch.channels_last, result
             sizes = (shape[0], *shape[2:], shape[1], rows, columns, outputs)
             self.strides = [rows * columns * outputs, 1, columns * outputs, outputs]
         kernel, stride, dilation, (vertical, horizontal) = window or Window()
-        choices = (_WINDOW_KINDS.index(kind), list(FUSED_ACTIVATIONS).index(activation))
+        choices = (_KERNEL_KINDS.index(kind), list(FUSED_ACTIVATIONS).index(activation))
         addresses = [tensor.data_ptr() for tensor in packed] or (0, 0)
         fields = (*choices, *sizes, *kernel, *stride, *dilation, *vertical, *horizontal, *addresses, library.parallel)
         self.layer = (ctypes.c_uint64 * len(fields))(*fields)
         self.functions, self.result, self.packed = library.functions, result, packed
+        self.batch, self.pixels = sizes[0], sizes[4] * sizes[5]
+
+    def in_layout(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        layout = self.layout
+        return x.contiguous(memory_format=layout), None if residual is None else residual.contiguous(memory_format=layout)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        x, y = x.contiguous(memory_format=self.layout), x.new_empty_strided(self.result, self.strides)
-        residual = None if residual is None else residual.contiguous(memory_format=self.layout)
+        (x, residual), y = self.in_layout(x, residual), x.new_empty_strided(self.result, self.strides)
         added = None if residual is None else residual.data_ptr()
         if self.functions.run(self.layer, x.data_ptr(), added, y.data_ptr(), torch.get_num_threads()):
             raise MemoryError(f"there is no room for a padded copy of shape {tuple(x.shape)}")
@@ -80,6 +84,13 @@ def max_pool_kernel(shape: Sequence[int], window: Window) -> Kernel | None:
     if library is None or not window.fits(shape) or not _suits_channel_kernel(library, shape[1], window):
         return None
     return CompiledKernel(library, "maximum", shape, (*shape[:2], *window.positions(shape[2:])), window)
+
+
+def mean_kernel(shape: Sequence[int]) -> Kernel | None:
+    library = kernel_library(torch.float32)
+    if library is None or not Window().fits(shape) or shape[1] < library.lanes:
+        return None
+    return CompiledKernel(library, "mean", shape, (*shape[:2], 1, 1), Window())
 
 
 def _suits_channel_kernel(library: KernelLibrary, channels: int, window: Window) -> bool:

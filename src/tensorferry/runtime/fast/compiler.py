@@ -63,6 +63,7 @@ def built_library(dtype: torch.dtype, lanes: int, vectors: int, unit_flags: str)
     if library is None:
         return None
     library.run.argtypes = library.rescale.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_int64]
+    library.run_chain.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 6]
     # Threads of a second OpenMP would compete with torch's, so this finds the one that torch is linked to.
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
     return KernelLibrary(library, lanes, lanes * vectors, ctypes.cast(parallel, ctypes.c_void_p).value or 0)

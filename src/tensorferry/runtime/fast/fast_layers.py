@@ -13,7 +13,7 @@ from tensorferry.runtime.common.masked_recurrent import run_masked
 from tensorferry.runtime.common.module import ConvertedModule
 from tensorferry.runtime.common.padding import Pairs, per_axis
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.fast.compiled_kernels import max_pool_kernel
+from tensorferry.runtime.fast.compiled_kernels import max_pool_kernel, mean_kernel
 from tensorferry.runtime.fast.conditions import (
     WatchedWeights,
     is_plain_memory,
@@ -21,6 +21,7 @@ from tensorferry.runtime.fast.conditions import (
     is_unobserved,
     watch_weights,
 )
+from tensorferry.runtime.fast.kernel_calls import run_fast_kernel
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
 from tensorferry.runtime.fast.layer_work import Kernel, LayerWork, Window, window_over
 from tensorferry.runtime.fast.repeated_calls import expect_again
@@ -80,20 +81,24 @@ class PackedLayer(PreparedLayer):
         return None
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        watched = None if torch.compiler.is_compiling() else self._watched
-        if watched and (latest := watched.latest) and latest.matches(input, residual, self._parameters):
-            return latest.kernel(input, residual)
-        if is_unobserved() and is_plain_memory(input) and (residual is None or is_plain_memory(residual)):
-            weight, bias = self.weight, self.bias
-            weights = (weight,) if bias is None else (weight, bias)
-            trains = torch.is_grad_enabled() and (weight.requires_grad or weights[-1].requires_grad)
-            if not trains and (kernel := self.ready_kernel(weights, input, residual)):
-                if watched and watched is self._watched:
-                    # A guard costs more to make than it saves once, so sizes that keep changing get none.
-                    repeats, watched.last_kernel = kernel is watched.last_kernel, kernel
-                    watched.latest = expect_again(kernel, input, residual, weight, bias) if repeats else None
-                return kernel(input, residual)
-        return add_and_activate(self.plain(input), residual, self.activation)
+        result = run_fast_kernel(self.choose_kernel, input, residual)
+        return add_and_activate(self.plain(input), residual, self.activation) if result is None else result
+
+    def choose_kernel(self, x: Tensor, residual: Tensor | None) -> Kernel | None:
+        watched = self._watched
+        if watched and (latest := watched.latest) and latest.matches(x, residual, self._parameters):
+            return latest.kernel
+        if not (is_unobserved() and is_plain_memory(x) and (residual is None or is_plain_memory(residual))):
+            return None
+        weight, bias = self.weight, self.bias
+        weights = (weight,) if bias is None else (weight, bias)
+        trains = torch.is_grad_enabled() and (weight.requires_grad or weights[-1].requires_grad)
+        kernel = None if trains else self.ready_kernel(weights, x, residual)
+        if kernel and watched and watched is self._watched:
+            # A guard costs more to make than it saves once, so sizes that keep changing get none.
+            repeats, watched.last_kernel = kernel is watched.last_kernel, kernel
+            watched.latest = expect_again(kernel, x, residual, weight, bias) if repeats else None
+        return kernel
 
     def prepare(self, watched: WatchedWeights, x: Tensor, residual: Tensor | None) -> Kernel | None:
         weight, bias, *_ = *watched.weights, None
@@ -152,6 +157,8 @@ class PackedConv2d(PackedLayer, nn.Conv2d):
 class OptimizedModule(ConvertedModule):
     """For inference only: its norms are folded into its weights, and it has no dropout."""
 
+    __slots__ = ("_replayer",)  # Copies and pickles take only the other attributes.
+
     training_refusal = (
         "this model is optimized for inference, and cannot train. Convert it again without --optimize (optimize=True)."
     )
@@ -189,15 +196,28 @@ def fast_max_pool(
     x: Tensor, kernel: int | tuple[int, ...], stride: int | tuple[int, ...], padding: str | Pairs
 ) -> Tensor:
     """As `max_pool`. Torch's kernel also works out where each maximum lies, which takes far longer."""
-    is_plain = is_unobserved() and is_plain_memory(x) and x.is_contiguous(memory_format=torch.channels_last)
-    if is_plain and (pool := _ready_pool(x.shape, kernel, stride, padding)):
-        return pool(x, None)
-    return max_pool(x, kernel, stride, padding)
+    result = run_fast_kernel(lambda x, _: _ready_pool(x.shape, kernel, stride, padding) if _is_pixels(x) else None, x)
+    return max_pool(x, kernel, stride, padding) if result is None else result
+
+
+def mean_of_pixels(x: Tensor, keepdim: bool = False) -> Tensor:
+    """As `x.mean((2, 3), keepdim)`."""
+    result = run_fast_kernel(lambda x, _: _ready_mean(x.shape) if _is_pixels(x) else None, x)
+    return x.mean((2, 3), keepdim) if result is None else result if keepdim else result.flatten(1)
+
+
+def _is_pixels(x: Tensor) -> bool:
+    return is_unobserved() and is_plain_memory(x) and x.is_contiguous(memory_format=torch.channels_last)
 
 
 @lru_cache(256)
 def _ready_pool(shape: Sequence[int], kernel: Any, stride: Any, padding: Any) -> Kernel | None:
     return max_pool_kernel(shape, window_over(shape, kernel, stride, 1, padding))
+
+
+@lru_cache(256)
+def _ready_mean(shape: Sequence[int]) -> Kernel | None:
+    return mean_kernel(shape)
 
 
 def run_unless_masked(

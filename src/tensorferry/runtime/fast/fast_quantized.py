@@ -9,6 +9,7 @@ from tensorferry.runtime.common.arithmetic import round_half_away
 from tensorferry.runtime.fast.compiled_kernels import CompiledKernel, compiled_kernel
 from tensorferry.runtime.fast.conditions import WatchedWeights, is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.fast_layers import PreparedLayer
+from tensorferry.runtime.fast.kernel_calls import run_fast_kernel
 from tensorferry.runtime.fast.layer_work import Kernel, LayerWork, Window, window_over
 from tensorferry.runtime.tflite.fixed_point import fixed_multiplier
 from tensorferry.runtime.tflite.quantized_layers import QuantizedConv2d, QuantizedLayer, QuantizedLinear
@@ -20,12 +21,15 @@ class PackedQuantizedLayer(PreparedLayer, QuantizedLayer):
     """Sums in 32 bits, in a compiled kernel."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_unobserved() and any(is_plain_memory(x, dtype) for dtype in EIGHT_BITS):
-            weights = (self.weight, self.weight_scale, self.weight_zero_point, self.bias, self.scales, self.zero_points)
-            if kernel := self.ready_kernel(weights, x, None):
-                return kernel(x.int().sub_(self.zero_points[0]), None)
-        result: Tensor = super().forward(x)
-        return result
+        result = run_fast_kernel(self.choose_kernel, x)
+        return super().forward(x) if result is None else result
+
+    def choose_kernel(self, x: Tensor, residual: Tensor | None) -> Kernel | None:
+        if not (is_unobserved() and any(is_plain_memory(x, dtype) for dtype in EIGHT_BITS)):
+            return None
+        weights = (self.weight, self.weight_scale, self.weight_zero_point, self.bias, self.scales, self.zero_points)
+        kernel, zero_points = self.ready_kernel(weights, x, None), self.zero_points
+        return (lambda x, _: kernel(x.int().sub_(zero_points[0]), None)) if kernel else None
 
     def sums(self, watched: WatchedWeights, x: Tensor, window: Window | None, groups: int) -> CompiledKernel | None:
         weight = self.weight.int() - self.weight_zero_point.int()

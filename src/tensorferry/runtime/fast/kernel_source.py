@@ -1,7 +1,7 @@
 """The C source of the compiled kernels. It is text here, so that it travels in a converted folder's ops.py."""
 
-# Convolutions and max pools on channels-last memory, for any size. A linear layer is a 1x1 convolution. Each result is
-# summed in one order, whichever thread makes it.
+# Convolutions, pools and the arithmetic between them, on channels-last memory, for any size. A linear layer is a 1x1
+# convolution. Each result is summed in one order, whichever thread makes it, and however the batch is sliced.
 KERNEL_SOURCE = r"""
 #include <stdint.h>
 #include <stdlib.h>
@@ -9,8 +9,8 @@ KERNEL_SOURCE = r"""
 #include <sys/mman.h>
 
 /* LANES numbers make a vector, and VECTORS of them a panel of outputs. A tile of ROWS pixels fills the registers. */
-enum { ROWS = 6, PANEL = VECTORS * LANES, BLOCK = 32 * ROWS, SHORT_SUM = 256, MOST_THREADS = 128 };
-enum { DENSE, DEPTHWISE, MAXIMUM };
+enum { ROWS = 6, PANEL = VECTORS * LANES, BLOCK = 32 * ROWS, SHORT_SUM = 256, STRETCH = 1 << 13, MOST_THREADS = 128 };
+enum { DENSE, DEPTHWISE, MAXIMUM, MEAN, SUM, GATE };
 enum { NONE, RELU, RELU6, HARDSWISH, HARDSIGMOID };
 typedef NUMBER Number; /* float, or int32_t for the sums of quantized layers */
 typedef Number Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -211,6 +211,43 @@ INLINE void row_by_channel(const Job *job, Size task, int kind) {
 static void depthwise(const Job *job, Size task) { row_by_channel(job, task, DEPTHWISE); }
 static void maximum(const Job *job, Size task) { row_by_channel(job, task, MAXIMUM); }
 
+/* Four vectors of one image's channels. Those that would pass the last channel repeat earlier ones. */
+static void mean(const Job *job, Size task) {
+    const Layer *l = &job->l;
+    Size groups = parts(l->channels, 4 * LANES), image = task / groups, pixels = l->height * l->width, c[4];
+    const Number *x = job->x + image * pixels * l->channels;
+    Vector totals[4] = {0};
+    EACH(v, 4) c[v] = least((task % groups * 4 + v) * LANES, l->channels - LANES);
+    for (Size first = 0; first < pixels; first += SHORT_SUM) {
+        Vector sums[4] = {0};
+        for (Size i = first; i < least(first + SHORT_SUM, pixels); i++)
+            EACH(v, 4) sums[v] += AT(x + i * l->channels + c[v]);
+        EACH(v, 4) totals[v] += sums[v];
+    }
+    EACH(v, 4) AT(job->y + image * l->channels + c[v]) = totals[v] / (Number)pixels;
+}
+
+/* The input, with the residual and the activation. The result may be the input's own memory. */
+static void sum(const Job *job, Size task) {
+    const Job own = *job;
+    Size at = task * STRETCH, end = least(at + STRETCH, own.l.batch * own.l.rows * own.l.columns * own.l.outputs);
+    for (; at + LANES <= end; at += LANES) finish(&own, at, (Vector[1][4]){{AT(own.x + at)}}, 1, 1);
+    Vector rest[1][4] = {0};
+    memcpy(rest, own.x + at, 4 * (end - at));
+    finish_part(job, at, rest, 1, end - at);
+}
+
+/* One row of an image, times a factor for each channel. The factors come in place of a residual. */
+static void gate(const Job *job, Size task) {
+    Size count = job->l.channels, columns = job->l.columns;
+    const Number *factors = job->residual + task / job->l.rows * count, *x = job->x + task * columns * count;
+    Number *y = job->y + task * columns * count;
+    for (Size column = 0, c; column < columns; column++, x += count, y += count) {
+        for (c = 0; c + LANES <= count; c += LANES) AT(y + c) = AT(x + c) * AT(factors + c);
+        for (; c < count; c++) y[c] = x[c] * factors[c];
+    }
+}
+
 static void pad_row(const Job *job, Size task) {
     const Layer *l = &job->l;
     Size height = l->top + l->height + l->bottom, row = task % height - l->top, pixel = 4 * l->channels;
@@ -262,7 +299,10 @@ int run(const Layer *layer, const Number *x, const Number *residual, Number *y, 
     if (!l->parallel) threads = 1;
     prefer_huge_pages(y, 4 * pixels * l->outputs);
     if (l->kind != DENSE) {
-        job.task = l->kind == MAXIMUM ? maximum : depthwise, job.tasks = l->batch * l->rows;
+        job.task = l->kind == MAXIMUM ? maximum : l->kind == GATE ? gate : depthwise, job.tasks = l->batch * l->rows;
+        if (l->kind == SUM) job.task = sum, job.tasks = parts(cost, STRETCH);
+        if (l->kind == MEAN)
+            job.task = mean, job.tasks = l->batch * parts(l->channels, 4 * LANES), cost *= l->height * l->width;
         share(&job, threads, 4 * cost);
         return 0;
     }
@@ -285,6 +325,44 @@ int run(const Layer *layer, const Number *x, const Number *residual, Number *y, 
     share(&job, threads, (cost + 4 * cost / pixels) * l->outputs);
     free(padded);
     return 0;
+}
+
+/* `place` is the number of a tensor, whose samples have `size` numbers. In the workspace, `offset` is for one sample. */
+enum { IN_WORKSPACE = -1, ABSENT = -2 };
+typedef struct { Size place, offset, size; } Operand;
+typedef struct { const Layer *layer; Operand x, residual, y; } Link;
+typedef struct {
+    const Link *links;
+    Number **tensors, *workspace;
+    Size count, batch, room, samples, threads, arrived, taken, failed;
+} Chain;
+
+INLINE Number *address(const Chain *chain, Operand operand, Number *workspace, Size first) {
+    if (operand.place == IN_WORKSPACE) return workspace + operand.offset * chain->samples;
+    return operand.place == ABSENT ? NULL : chain->tensors[operand.place] + first * operand.size;
+}
+
+static void run_slices(void *shared) {
+    Chain *chain = shared;
+    Size samples = chain->samples, lane = __atomic_fetch_add(&chain->arrived, 1, __ATOMIC_RELAXED);
+    Number *own = chain->workspace + lane * samples * chain->room;
+    for (Size first; (first = __atomic_fetch_add(&chain->taken, samples, __ATOMIC_RELAXED)) < chain->batch;)
+        for (const Link *link = chain->links; link < chain->links + chain->count; link++) {
+            Layer layer = *link->layer;
+            layer.batch = least(samples, chain->batch - first);
+            if (run(&layer, address(chain, link->x, own, first), address(chain, link->residual, own, first),
+                    address(chain, link->y, own, first), chain->threads))
+                return __atomic_store_n(&chain->failed, 1, __ATOMIC_RELAXED);
+        }
+}
+
+/* Takes each slice of the batch through all layers. `lanes` slices run side by side, on `threads` threads each. */
+int run_chain(const Link *links, Number **tensors, Number *workspace, Size count, Size batch, Size room, Size samples,
+              Size lanes, Size threads) {
+    Chain chain = {links, tensors, workspace, count, batch, room, samples, threads};
+    if (lanes > 1 && links->layer->parallel) links->layer->parallel(run_slices, &chain, lanes, 0);
+    else run_slices(&chain);
+    return chain.failed;
 }
 
 typedef struct { int64_t bias, left, multiplier, right, zero_point, low, high; } Scaling;
