@@ -1,14 +1,25 @@
 """In training, a batch norm on channels-last memory is as exact as torch's in float64, and keeps that layout."""
 
 import copy
+import math
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 from tensorferry.runtime.common.batch_norms import mend_batch_statistics, track_biased_variance
+from tensorferry.runtime.cpu import compiled_norm
 
 KINDS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+
+
+@pytest.fixture(autouse=True, params=["compiled", "without a compiler"])
+def routine(request, monkeypatch):
+    if request.param != "compiled":
+        monkeypatch.setattr(compiled_norm, "norm_library", lambda: None)
+    elif sys.platform == "linux":
+        assert compiled_norm.norm_library()
 
 
 def norms(rank, channels, **options):
@@ -43,6 +54,7 @@ def assert_alike(ours, exact, tolerance):
         (3, 50, 6),
         (2, 3, 4, 5, 6),
         (2048, 3),
+        (3, 29, 31, 77),
     ],
 )
 def test_results_gradients_and_statistics(shape, affine):
@@ -67,6 +79,35 @@ def test_a_flat_image_with_a_large_mean_is_not_summed_roughly():
     assert_alike(ours, wanted, 2e-3)
 
 
+def test_an_outlier_in_the_first_pixel_costs_no_accuracy():
+    norm, exact = norms(4, 8)
+    x = torch.full((2, 200, 200, 8), 30.1).movedim(-1, 1)
+    x[0, :, 0, 0] = 0
+    gradient = torch.randn_like(x)
+    assert_alike(step(norm, x, gradient), step(exact, x.double().contiguous(), gradient.double().contiguous()), 2e-5)
+
+
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_odd_numbers_spoil_only_their_own_channel(odd):
+    for spoilt in range(2):
+        (norm, exact), given = norms(4, 3), [torch.randn(4, 6, 6, 3).movedim(-1, 1) for _ in range(2)]
+        given[spoilt][1, 1, 2, 3] = odd
+        wanted = step(exact, *(each.double().contiguous() for each in given))
+        for found, expected in zip(step(norm, *given), wanted, strict=True):
+            assert torch.equal(found.isfinite(), expected.isfinite())
+            assert_alike([found.nan_to_num(0, 0, 0)], [expected.nan_to_num(0, 0, 0)], 2e-4)
+
+
+def test_a_fixed_input_no_statistics_and_weights_of_a_wrong_size():
+    norm, exact = norms(4, 5, track_running_stats=False)
+    x = torch.randn(4, 6, 6, 5).movedim(-1, 1)
+    for each, given in ((norm, x), (exact, x.double().contiguous())):
+        each(given).sin().sum().backward()
+    assert_alike([norm.weight.grad, norm.bias.grad], [exact.weight.grad, exact.bias.grad], 1e-5)
+    with pytest.raises(RuntimeError):
+        norms(4, 3)[0](x)
+
+
 def test_second_derivatives_and_tangents():
     x = torch.randn(4, 6, 6, 3).movedim(-1, 1)
 
@@ -78,6 +119,13 @@ def test_second_derivatives_and_tangents():
 
     norm, exact = norms(4, 3)
     assert_alike(derivatives(norm, x.clone()), derivatives(exact, x.double().contiguous()), 1e-4)
+
+
+def test_a_batch_of_gradients():
+    x, gradients = torch.randn(4, 6, 6, 3).movedim(-1, 1).requires_grad_(), torch.randn(2, 4, 3, 6, 6)
+    y = norms(4, 3)[0](x)
+    each = [torch.autograd.grad(y, x, gradient, retain_graph=True)[0] for gradient in gradients]
+    torch.testing.assert_close(torch.autograd.grad(y, x, gradients, is_grads_batched=True)[0], torch.stack(each))
 
 
 def test_hooks_see_plain_values_and_the_result_may_change_in_place():

@@ -14,8 +14,9 @@ from torch.nn.utils import parametrize, prune
 
 from tensorferry import debug
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.fast import compiled_kernels, compiler, fast_layers, repeated_calls, timing
-from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool
+from tensorferry.runtime.cpu import compiler
+from tensorferry.runtime.fast import compiled_kernels, fast_layers, kernel_library, repeated_calls, timing
+from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool, mean_of_pixels
 from tensorferry.runtime.fast.fast_quantized import PackedQuantizedConv2d, PackedQuantizedLinear
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
 from tensorferry.runtime.fast.layer_work import FUSED_ACTIVATIONS, LayerWork, Window
@@ -78,7 +79,7 @@ def test_each_kernel_at_any_size_with_odd_numbers_in_their_places(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "vectors"), [(4, 2), (4, 4), (16, 4)])
 def test_the_vector_widths_of_other_processors(lanes, vectors, monkeypatch):
-    library = compiler.built_library(torch.float32, lanes, vectors, "")
+    library = kernel_library.built_library(torch.float32, lanes, vectors, "")
     monkeypatch.setattr(compiled_kernels, "kernel_library", lambda dtype: library)
     assert_right(KERNELS["compiled"], 300)
 
@@ -88,7 +89,7 @@ def test_the_vector_widths_of_other_processors(lanes, vectors, monkeypatch):
 @pytest.mark.parametrize("unit", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
 def test_the_source_builds_for_each_vector_unit(unit, dtype):
-    assert compiler.built_library(dtype, *compiler._VECTOR_UNITS[unit])
+    assert kernel_library.built_library(dtype, *kernel_library._VECTOR_UNITS[unit])
 
 
 @on_linux
@@ -120,6 +121,17 @@ def test_max_pools():
         x = drawn_input(draw, (2, draw.choice([3, 16, 43]), draw.randint(4, 9), draw.randint(4, 9)))
         settings = (kernel, stride, draw.choice(["same", padding]))
         torch.testing.assert_close(fast_max_pool(x, *settings), max_pool(x, *settings), rtol=0, atol=0, equal_nan=True)
+
+
+def test_means_of_pixels():
+    draw = random.Random(0)
+    for _ in range(100):
+        sizes = draw.randint(0, 3), draw.choice([3, 16, 43, 150]), draw.randint(1, 30), draw.randint(1, 30)
+        x, keepdim = drawn_input(draw, sizes) + 9 if sizes[0] else torch.ones(sizes), draw.random() < 0.5
+        expected = x.double().mean((2, 3), keepdim).float()
+        torch.testing.assert_close(mean_of_pixels(x, keepdim), expected, rtol=1e-6, atol=0, equal_nan=True)
+    flat = torch.full((1, 1000, 1000, 16), 0.1).permute(0, 3, 1, 2)
+    torch.testing.assert_close(mean_of_pixels(flat), torch.full((1, 16), 0.1), rtol=5e-5, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
@@ -216,7 +228,7 @@ def test_a_repeated_call_follows_weights_that_are_put_in_by_any_means():
 
 
 def test_a_torch_without_native_guards_takes_the_checks_each_time(monkeypatch):
-    monkeypatch.setattr(repeated_calls, "_TENSOR_GUARDS", None)
+    monkeypatch.setattr(repeated_calls, "TENSOR_GUARDS", None)
     layer, x = PackedLinear(4, 4).requires_grad_(False), torch.randn(3, 4)
     torch.testing.assert_close(in_its_stride(layer, x)(x), layer.plain(x))
 
@@ -287,11 +299,11 @@ def test_threads_share_a_layer():
 
 @on_linux
 def test_a_damaged_or_unwritable_cache_costs_only_a_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "KERNEL_SOURCE", "int run(void) { return 7; } void rescale(void) {}")
+    source = "int run(void) { return 7; }"
     kept = tmp_path / "damaged.so"
     kept.write_text("no library")
     for path in (kept, kept / "below a file.so", None):
-        assert compiler._load_or_build(path, "-shared -fPIC").run() == 7
+        assert compiler._load_or_build(path, source, "-shared -fPIC").run() == 7
     monkeypatch.setenv("CC", "false")
-    assert compiler._load_or_build(kept, "-shared -fPIC").run() == 7
-    assert compiler._load_or_build(tmp_path / "new.so", "-shared -fPIC") is None
+    assert compiler._load_or_build(kept, source, "-shared -fPIC").run() == 7
+    assert compiler._load_or_build(tmp_path / "new.so", source, "-shared -fPIC") is None

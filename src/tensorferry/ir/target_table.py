@@ -247,7 +247,7 @@ _GROUPS: list[tuple[Traits, list[Target]]] = [
         tables.table_remove, tables.table_size,
     ]),
     (Traits(varies=True, runs_on_stand_ins=False), [
-        targets.branch, targets.loop, batch_norms.normalize_in_mode, fast_layers.run_unless_masked,
+        targets.branch, targets.loop, batch_norms.normalize_in_mode,
         masked_recurrent.run_masked, masked_recurrent.run_packed, narrow_types.narrow_array, tensor_lists.new_list,
     ]),
     (Traits(axes=("dims",), varies=True, dims=rules.like_first), [layers.dropout]),

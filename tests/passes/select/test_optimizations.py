@@ -21,8 +21,7 @@ from support.model_harness import (
 from torch import nn
 
 import tensorferry
-from tensorferry.runtime.common.masked_recurrent import run_masked
-from tensorferry.runtime.fast import fast_layers
+from tensorferry.runtime.common import masked_recurrent
 
 L = tf_keras.layers
 
@@ -188,4 +187,6 @@ def test_a_full_mask_gives_what_the_masked_run_gives(kind):
     for batch_first, with_cell, least in itertools.product((True, False), {False, kind is nn.LSTM}, (0, 0.5)):
         layer, x = kind(3, 4, batch_first=batch_first), torch.randn(5, 5, 3)
         arguments = (layer, x, torch.rand(5, 5) >= least, None, True, with_cell)
-        torch.testing.assert_close(fast_layers.run_unless_masked(*arguments), run_masked(*arguments))
+        found = masked_recurrent.run_masked(*arguments)
+        torch.testing.assert_close(found, masked_recurrent._run_on_kept_steps(*arguments))
+        assert found[0].is_contiguous()

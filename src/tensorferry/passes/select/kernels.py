@@ -1,4 +1,4 @@
-"""Choose faster forms of convolutions, linear and recurrent layers, and let them do their own padding."""
+"""Choose faster forms of convolutions, linear layers and pools, and let them do their own padding."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,10 +12,14 @@ from tensorferry.ir.graph import Graph, Layer, Node, Target, Value, is_literal
 from tensorferry.ir.rewrite import set_call
 from tensorferry.passes.recover.spelling import compact
 from tensorferry.passes.select.folding import layer_of
-from tensorferry.runtime.common.masked_recurrent import run_masked
 from tensorferry.runtime.common.padding import pad_same, per_axis
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool, mean_of_pixels, run_unless_masked
+from tensorferry.runtime.fast.fast_layers import (
+    PackedConv2d,
+    PackedLinear,
+    fast_max_pool,
+    mean_of_pixels,
+)
 from tensorferry.runtime.fast.fast_quantized import PackedQuantizedConv2d, PackedQuantizedLinear
 from tensorferry.runtime.tflite.quantized_layers import QuantizedConv2d, QuantizedLinear
 
@@ -24,9 +28,7 @@ _QUANTIZED: dict[Target, Target] = {QuantizedConv2d: PackedQuantizedConv2d, Quan
 
 def choose_kernels(graph: Graph) -> None:
     for node in graph.walk():
-        if node.target is run_masked:
-            set_call(node, node.args, run_unless_masked)
-        elif (layer := layer_of(node, nn.Conv2d, nn.Linear)) and layer.weights["weight"].dtype == torch.float32:
+        if (layer := layer_of(node, nn.Conv2d, nn.Linear)) and layer.weights["weight"].dtype == torch.float32:
             layer.kind = PackedConv2d if layer.kind is nn.Conv2d else PackedLinear
         elif layer := layer_of(node, *_QUANTIZED):
             layer.kind = _QUANTIZED[layer.kind]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorferry.runtime.common.casts import widened
 from tensorferry.runtime.common.guarded_kernels import is_readable
 
 # Such a score is far above a fill of -1e9, and adding it to -1e30 changes nothing, even in float64.
@@ -46,7 +47,16 @@ def scaled_dot_product_attention(
         scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
     elif attn_mask is not None:
         scores = scores + attn_mask if is_added else torch.where(attn_mask, scores, fill)
-    return F.dropout(scores.softmax(-1), dropout_p) @ value
+    return _dropped_out(scores.softmax(-1), dropout_p) @ value
+
+
+def _dropped_out(x: Tensor, rate: float) -> Tensor:
+    """As `F.dropout`, which on a CPU spends most of its time drawing 64 bits for each number. This draws 32."""
+    if not (0 < rate < 1 and is_readable(x) and x.is_cpu):
+        return F.dropout(x, rate)
+    pairs = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
+    draws = pairs.view(torch.int32)[: x.numel()].view(x.shape)
+    return x * (draws >= int(rate * 2**32) - 2**31).to(x.dtype).div_(1 - rate)
 
 
 def _within_range(query: Tensor, mask: Tensor, fill: float) -> tuple[Tensor, Tensor, float]:
@@ -72,9 +82,9 @@ def _stays_right(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     """The kernel gives zeros for a row of NaN or -inf, skips what causality hides, and does not overflow in 16 bits."""
     lengths = [torch.linalg.vector_norm(x.detach(), dim=-1).amax() for x in (query, key, value)]
     shift = query.new_zeros(()) if mask is None else mask.detach().amax(-1).abs().amax()
-    longest_query, longest_key, longest_value, largest_shift = torch.stack([*lengths, shift]).tolist()
+    longest_query, longest_key, longest_value, largest_shift = widened(torch.stack([*lengths, shift]))
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, mask))
-    if trains and largest_shift > _LARGEST_TRAINED_SHIFT:
-        return False
-    reach = longest_query * longest_key * abs(scale) + longest_value
-    return bool(reach < _LARGEST_FUSED_SCORE and 4 * reach < torch.finfo(query.dtype).max - largest_shift)
+    reach = longest_value.addcmul(longest_query, longest_key, value=abs(scale))
+    # Python reads only the verdict, which a replay can check.
+    is_right = (reach < _LARGEST_FUSED_SCORE) & (largest_shift.add(reach, alpha=4) < torch.finfo(query.dtype).max)
+    return bool(is_right & (largest_shift <= _LARGEST_TRAINED_SHIFT) if trains else is_right)

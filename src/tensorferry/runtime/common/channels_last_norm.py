@@ -1,7 +1,7 @@
 """Batch norm in training, on channels-last memory on a CPU, without a copy and without rough sums.
 
-torch's kernel adds up all rows, which are the pixels, one by one in float32. Here it adds up only short runs of them,
-as if each run were further channels, and the results of the runs are then combined.
+torch's kernel adds up all rows, which are the pixels, one by one in float32. A C routine takes its place. Where that
+cannot run, torch's kernel adds up only short runs of rows, as if each run were further channels.
 """
 
 from functools import lru_cache
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tensorferry.runtime.common.guarded_kernels import is_readable
 from tensorferry.runtime.common.layers import channel_by_channel
+from tensorferry.runtime.cpu.compiled_norm import compiled_norm, compiled_norm_gradients
 
 _RUN_LENGTHS = range(256, 7, -1)  # Longer runs round too much, and shorter ones are slower than a copy.
 _SUMS = (False, True, True)  # the gradients of the scale and the offset, but not of the input
@@ -27,7 +28,7 @@ class SummedInRuns(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             is_training_norm = func is F.batch_norm and kwargs["training"]
-            return (_normalize_in_runs if is_training_norm else func)(*args, **(kwargs or {}))
+            return (_normalize_marked if is_training_norm else func)(*args, **(kwargs or {}))
 
 
 def can_sum_in_runs(x: Tensor) -> bool:
@@ -42,22 +43,44 @@ def _run_length(rows: int) -> int:
     return next((length for length in _RUN_LENGTHS if rows % length == 0), 0)
 
 
-def _normalize_in_runs(
+def _normalize_marked(
     x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> Tensor:
-    channels, runs = x.shape[1], _runs_of(x.detach())
+    with torch.no_grad():
+        given = x.detach(), (weight, bias, running_mean, running_var), momentum, eps
+        result, found = compiled_norm(*given) or _norm_in_runs(*given)
+    x.batch_variance = found[2]
+    return _Normalized.apply(x, weight, bias, (result, found, eps))  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _norm_in_runs(x: Tensor, vectors: tuple[Any, ...], momentum: float, eps: float) -> tuple[Tensor, Tensor]:
+    """As `compiled_norm`."""
+    (weight, bias, running_mean, running_var), channels, runs = vectors, x.shape[1], _runs_of(x)
     # A gradient is far more sensitive to the mean than to the variance, and `mean` sums in a cascade.
     means = runs.mean(0).view(-1, channels)
     variances = torch.batch_norm_update_stats(runs, None, None, 0)[1].view(-1, channels)
     mean = means.mean(0)
-    x.batch_variance = variance = variances.addcmul_(means.sub_(mean), means).mean(0)
+    variance = variances.addcmul_(means.sub_(mean), means).mean(0)
     if running_mean is not None:
         # Through .data, since torch's kernel does not count this as a change either.
         count = x.numel() // channels
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / (count - 1))
-    result: Tensor = _Normalize.apply(x, weight, bias, mean, variance.add(eps).rsqrt_(), eps)  # type: ignore[no-untyped-call]
-    return result
+    scale = variance.add(eps).rsqrt_()
+    return _scaled(x, mean, scale if weight is None else scale * weight, bias), torch.stack([mean, scale, variance])
+
+
+def _gradients_in_runs(gradient: Tensor, x: Tensor, weight: Any, found: Tensor) -> tuple[Tensor, ...]:
+    """As `compiled_norm_gradients`."""
+    (mean, scale, _), runs, channels = found, _runs_of(x), x.shape[1]
+    means = mean.expand(runs.shape[1] // channels, -1).flatten()
+    kernel = torch.ops.aten.native_batch_norm_backward.default
+    by_run = kernel(_runs_of(gradient), runs, None, None, None, means, torch.ones_like(means), True, 0, _SUMS)
+    products, sums = by_run[1].view(-1, channels).sum(0).mul_(scale), by_run[2].view(-1, channels).sum(0)
+    factor = scale if weight is None else scale * weight
+    share = factor * (-channels / x.numel())
+    result = _scaled(x, mean, (products * share).mul_(scale), sums * share)
+    return result.addcmul_(gradient, factor.view(-1, *[1] * (x.dim() - 2))), products, sums
 
 
 def _runs_of(x: Tensor) -> Tensor:
@@ -73,32 +96,29 @@ def _scaled(x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor | None) -> T
     return offset.view(shape).addcmul(x, factor.view(shape))
 
 
-class _Normalize(torch.autograd.Function):
-    """`mean` is that of `x`, and `scale` is the inverse of its deviation."""
+class _Normalized(torch.autograd.Function):
+    """Gives a norm's finished result its gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, scale)
-        ctx.eps = eps
-        return _scaled(x, mean, scale if weight is None else scale * weight, bias)
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, finished: tuple[Tensor, Tensor, float]) -> Tensor:
+        result, found, ctx.eps = finished
+        ctx.save_for_backward(x, weight, found)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        x, weight, mean, scale = ctx.saved_tensors
-        x = x.as_subclass(Tensor)
-        kernel, needs, eps = torch.ops.aten.native_batch_norm_backward.default, ctx.needs_input_grad, ctx.eps
-        if torch.is_grad_enabled() or not is_readable(gradient):  # Only torch's own has second derivatives.
+        x, weight, found = ctx.saved_tensors
+        x, needs = x.as_subclass(Tensor), ctx.needs_input_grad
+        # Only torch's own has second derivatives, and takes a batch of gradients.
+        if torch.is_grad_enabled() or not (is_readable(gradient) and torch._C._has_storage(gradient)):
+            kernel, (mean, scale, _) = torch.ops.aten.native_batch_norm_backward.default, found
             gradient, x = channel_by_channel(gradient), channel_by_channel(x)
-            found = kernel(gradient, x, weight, None, None, mean, scale, True, eps, [True, *needs[1:3]])
-            return *found, None, None, None
-        if gradient.stride() != x.stride():
-            gradient = gradient.movedim(1, -1).contiguous().movedim(-1, 1)
-        runs, channels = _runs_of(x), len(mean)
-        means = mean.expand(runs.shape[1] // channels, -1).flatten()
-        by_run = kernel(_runs_of(gradient), runs, None, None, None, means, torch.ones_like(means), True, eps, _SUMS)
-        products, sums = by_run[1].view(-1, channels).sum(0).mul_(scale), by_run[2].view(-1, channels).sum(0)
-        factor = scale if weight is None else scale * weight
-        share = factor * (-channels / x.numel())
-        result = _scaled(x, mean, (products * share).mul_(scale), sums * share)
-        result.addcmul_(gradient, factor.view(-1, *[1] * (x.dim() - 2)))
-        return result, products if needs[1] else None, sums if needs[2] else None, None, None, None
+            return *kernel(gradient, x, weight, None, None, mean, scale, True, ctx.eps, [True, *needs[1:3]]), None
+        given = _channels_last(gradient), _channels_last(x), weight, found
+        of_x, of_weight, of_bias = compiled_norm_gradients(*given, needs[0]) or _gradients_in_runs(*given)
+        return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, None
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    is_so = x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    return x if is_so else x.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorferry.runtime.common.checks import check
+from tensorferry.runtime.common.guarded_kernels import is_readable
 
 
 def run_masked(
@@ -16,11 +17,22 @@ def run_masked(
     Their output is zero, or with `hold` the latest output. Return the outputs, the last state, and with `with_cell`
     an LSTM's last cell state.
     """
+    # Elsewhere, looking at the mask would wait for the device.
+    if not (is_readable(mask) and mask.is_cpu and mask.all()) or mask.shape != x.shape[:2]:
+        return _run_on_kept_steps(layer, x, mask, state, hold, with_cell)
+    # In time-major memory, the inputs of all steps take one matrix product.
+    outputs, last = layer(x.transpose(0, 1).contiguous().transpose(0, 1) if layer.batch_first else x, state)
+    ends = last if isinstance(last, tuple) else (last,)
+    return outputs.contiguous(), *(end[0] for end in ends[: 1 + with_cell])
+
+
+def _run_on_kept_steps(
+    layer: nn.RNNBase, x: Tensor, mask: Tensor, state: Any, hold: bool, with_cell: bool
+) -> tuple[Tensor, ...]:
     if not layer.batch_first:
         x, mask = x.transpose(0, 1), mask.transpose(0, 1)
     mask = mask.expand(x.shape[:2])
-    rows = torch.arange(x.shape[0], device=x.device)
-    kept_first = torch.where(mask[..., None], x, 0)[rows[:, None], torch.argsort(~mask, dim=1, stable=True)]
+    kept_first = _steps_at(torch.where(mask[..., None], x, 0), torch.argsort(~mask, dim=1, stable=True))
     counts = mask.cumsum(1)
     lengths = counts[:, -1]
     if with_cell:
@@ -32,12 +44,19 @@ def run_masked(
     else:
         steps, last = layer(kept_first.transpose(0, 1), state)
         steps = steps.transpose(0, 1)
-    latest = steps[rows[:, None], (counts - 1).clamp(min=0)]
+    latest = _steps_at(steps, (counts - 1).clamp(min=0))
     outputs = torch.where((counts > 0 if hold else mask)[..., None], latest, 0)
     ends = [latest[:, -1], last[1][0]] if with_cell else [latest[:, -1]]
     starts = [0, 0] if state is None else [part[0] for part in (state if isinstance(state, tuple) else [state])]
     finals = [torch.where(lengths[:, None] > 0, end, start) for end, start in zip(ends, starts, strict=False)]
-    return outputs if layer.batch_first else outputs.transpose(0, 1), *finals
+    return (outputs if layer.batch_first else outputs.transpose(0, 1)).contiguous(), *finals
+
+
+def _steps_at(x: Tensor, places: Tensor) -> Tensor:
+    """From each sequence, in time-major memory. The backward pass of plain indexing takes several times as long."""
+    count = x.shape[0]
+    rows = places.T * count + torch.arange(count, device=x.device)
+    return x.transpose(0, 1).flatten(0, 1).index_select(0, rows.flatten()).view(*rows.shape, x.shape[2]).transpose(0, 1)
 
 
 def checked_lengths(lengths: Tensor, x: Tensor) -> Tensor:

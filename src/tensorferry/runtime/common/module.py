@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tensorferry.runtime.common.devices import without_tf32
-from tensorferry.runtime.common.freed_memory import keep_freed_memory
 from tensorferry.runtime.common.stored_values import refuse_overflow, unloaded_constants
+from tensorferry.runtime.cpu.freed_memory import keep_freed_memory
+from tensorferry.runtime.cpu.layer_routes import route_layers
 
 
 class Input(NamedTuple):
@@ -57,6 +58,7 @@ class ConvertedModule(Block):
     training_refusal: str | None = None  # why the model cannot train as the original did
     exact_buffers: Sequence[str] = ()  # the weights that are never rounded to 16 bits
     allow_tf32 = False  # whether cuDNN may round in eval mode, as it may in training
+    _routes_layers = False
 
     def __init__(self, inputs: Sequence[Input], outputs: Sequence[str]) -> None:
         super().__init__()
@@ -70,6 +72,8 @@ class ConvertedModule(Block):
         if not torch.compiler.is_compiling():
             if self.training and self.placement.is_cpu:
                 keep_freed_memory()
+                # Not in `train`, which Lightning does not call after validation.
+                self._route_layers(True)
             elif not (self.training or self.allow_tf32 or self.placement.is_cpu):
                 with without_tf32():
                     return super().__call__(*args, **kwargs)
@@ -78,7 +82,13 @@ class ConvertedModule(Block):
     def train(self, mode: bool = True) -> Self:
         if mode and self.training_refusal:
             raise RuntimeError(self.training_refusal)
+        self._route_layers(mode and self._routes_layers)
         return super().train(mode)
+
+    def _route_layers(self, is_routed: bool) -> None:
+        if is_routed != self._routes_layers:
+            route_layers(self, is_routed)
+            self._routes_layers = is_routed
 
     def free_statistics(self, norm_momentum: float | None = None) -> Self:
         """Let every fixed batch norm follow the batch in training. The momentum is as Keras counts it."""

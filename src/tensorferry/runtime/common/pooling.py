@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tensorferry.runtime.common.casts import widened
 from tensorferry.runtime.common.devices import integers_on_cpu
-from tensorferry.runtime.common.padding import Pairs, flat_padding, same_padding
+from tensorferry.runtime.common.guarded_kernels import is_readable
+from tensorferry.runtime.common.padding import Pairs, flat_padding, per_axis, same_padding
 
 
 def below_all(x: Tensor) -> float:
@@ -20,8 +21,27 @@ def max_pool(x: Tensor, kernel: int | tuple[int, ...], stride: int | tuple[int, 
     if isinstance(padding, str):
         padding = same_padding(x.shape[2:], kernel, stride)
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.dim() - 3]
-    result: Tensor = pool(F.pad(integers_on_cpu(x), flat_padding(padding), value=below_all(x)), kernel, stride)
+    result: Tensor
+    if is_readable(x) and x.is_floating_point() and (own := _own_pool_padding(x.shape[2:], kernel, stride, padding)):
+        result = pool(x, kernel, stride, own[0], ceil_mode=own[1])
+    else:
+        result = pool(F.pad(integers_on_cpu(x), flat_padding(padding), value=below_all(x)), kernel, stride)
     return result.to(x.device)
+
+
+def _own_pool_padding(
+    sizes: Sequence[int], kernel: int | tuple[int, ...], stride: int | tuple[int, ...], padding: Pairs
+) -> tuple[list[int], bool] | None:
+    """The `padding` and `ceil_mode` with which torch's pool has the same windows, and needs no padded copy."""
+    modes = {False, True}
+    axes = zip(sizes, per_axis(kernel, len(sizes)), per_axis(stride, len(sizes)), padding, strict=True)
+    for size, width, step, (before, after) in axes:
+        spare = size + 2 * before - width
+        last = (spare + after - before) // step
+        if min(size - 1, spare, after, before, width - 2 * before) < 0 or last * step >= size + before:
+            return None
+        modes &= {mode for mode, count in ((False, spare // step), (True, -(-spare // step))) if count == last}
+    return ([before for before, _ in padding], min(modes)) if modes else None
 
 
 def max_pool_channels(x: Tensor, count: int) -> Tensor:

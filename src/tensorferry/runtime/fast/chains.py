@@ -84,7 +84,9 @@ def with_chains(steps: Sequence[RecordedStep], forms: Sequence[Any], results: Se
     return chained
 
 
-def _end_of_chain(steps: Sequence[RecordedStep], start: int, forms: Sequence[Any], last_reads: Mapping[int, int]) -> int:
+def _end_of_chain(
+    steps: Sequence[RecordedStep], start: int, forms: Sequence[Any], last_reads: Mapping[int, int]
+) -> int:
     """Deeper layers have smaller images and more weights, and suit larger slices. So a batch's chain also ends once its
     images have changed size, at the next place where little data has to cross.
     """
@@ -100,9 +102,9 @@ def _end_of_chain(steps: Sequence[RecordedStep], start: int, forms: Sequence[Any
             return turn
         crossing = [math.prod(forms[slot][0]) for slot in live]
         live = {slot for slot in (*live, *step.writes) if last_reads.get(slot, 0) > turn}
-        if kernel and has_resized and len(crossing) == 1 and kernel.pixels > 1 and not step.shares_memory:
-            if crossing[0] < sum(math.prod(forms[slot][0]) for slot in live):
-                return turn
+        is_narrowest = len(crossing) == 1 and crossing[0] < sum(math.prod(forms[slot][0]) for slot in live)
+        if has_resized and is_narrowest and kernel and kernel.pixels > 1 and not step.shares_memory:
+            return turn
         made.update(step.writes)
         has_resized = has_resized or bool(kernel and first.batch > 1 and kernel.pixels not in (1, first.pixels))
     return len(steps)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tensorferry.runtime.fast.compiler import KernelLibrary, kernel_library
+from tensorferry.runtime.fast.kernel_library import KernelLibrary, kernel_library
 from tensorferry.runtime.fast.layer_work import FUSED_ACTIVATIONS, Kernel, LayerWork, Window
 
 _KERNEL_KINDS = ("dense", "depthwise", "maximum", "mean", "sum", "gate")
@@ -47,8 +47,8 @@ class CompiledKernel:
         self.batch, self.pixels = sizes[0], sizes[4] * sizes[5]
 
     def in_layout(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        layout = self.layout
-        return x.contiguous(memory_format=layout), None if residual is None else residual.contiguous(memory_format=layout)
+        residual = None if residual is None else residual.contiguous(memory_format=self.layout)
+        return x.contiguous(memory_format=self.layout), residual
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         (x, residual), y = self.in_layout(x, residual), x.new_empty_strided(self.result, self.strides)

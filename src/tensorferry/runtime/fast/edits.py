@@ -42,14 +42,14 @@ class ConvertedCode:
     def is_all_that_runs_in(self, model: nn.Module) -> bool:
         """The model's own hooks do not matter, since they run outside its `forward`."""
         shared = torch.nn.modules.module
-        hooks = [shared._global_forward_hooks, shared._global_forward_pre_hooks]
+        hooks = [*shared._global_forward_hooks.values(), *shared._global_forward_pre_hooks.values()]
         for module in model.modules():
             kind, home = type(module), getattr(type(module).forward, "__globals__", {}).get("__name__", "")
             is_torchs = all(name.startswith("torch.nn.modules.") for name in (kind.__module__, home))
-            if not (is_torchs or kind in self._classes) or any(map(callable, vars(module).values())):
+            if not (is_torchs or kind in self._classes) or module.training or any(map(callable, vars(module).values())):
                 return False
-            hooks += [] if module is model else [module._forward_hooks, module._forward_pre_hooks]
-        return not any(hooks) and self._current_functions() == self._functions
+            hooks += [] if module is model else [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        return all(hook in self._functions for hook in hooks) and self._current_functions() == self._functions
 
     def _current_functions(self) -> list[Callable[..., Any]]:
         items = [item for namespace in self.namespaces for item in namespace.items()]
@@ -63,7 +63,7 @@ class ModelSnapshot:
         self._parts, self._weights = list(model.modules())[1:], weights
         self._kinds = [type(model), *map(type, self._parts)]
         shared, attributes = torch.nn.modules.module, [vars(model), *map(vars, self._parts)]
-        holders = [item for each in attributes for item in each.values() if isinstance(item, dict | list)]
+        holders: list[Any] = [item for each in attributes for item in each.values() if isinstance(item, dict | list)]
         holders += [shared._global_forward_hooks, shared._global_forward_pre_hooks, *attributes, *code.namespaces]
         holders += [vars(kind) for kind in set(self._kinds)]
         self._empty = [holder for holder in holders if not holder]
@@ -81,6 +81,6 @@ class ModelSnapshot:
             and self._places == self._current_places()
         )
 
-    def _current_places(self) -> list[int]:
+    def _current_places(self) -> list[Any]:
         """While a layer watches its weights, any write moves them."""
         return [*map(torch._C._data_address, self._weights), *map(Tensor.storage_offset, self._weights)]  # type: ignore[attr-defined]

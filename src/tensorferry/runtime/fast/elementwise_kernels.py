@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorferry.runtime.cpu.observers import is_plain_memory
 from tensorferry.runtime.fast.compiled_kernels import CompiledKernel
-from tensorferry.runtime.fast.compiler import kernel_library
-from tensorferry.runtime.fast.conditions import is_plain_memory
+from tensorferry.runtime.fast.kernel_library import kernel_library
 from tensorferry.runtime.fast.layer_work import Window
 
 

@@ -9,23 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tensorferry.runtime.common.masked_recurrent import run_masked
 from tensorferry.runtime.common.module import ConvertedModule
 from tensorferry.runtime.common.padding import Pairs, per_axis
 from tensorferry.runtime.common.pooling import max_pool
+from tensorferry.runtime.cpu.observers import is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.compiled_kernels import max_pool_kernel, mean_kernel
-from tensorferry.runtime.fast.conditions import (
-    WatchedWeights,
-    is_plain_memory,
-    is_private,
-    is_unobserved,
-    watch_weights,
-)
 from tensorferry.runtime.fast.kernel_calls import run_fast_kernel
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
 from tensorferry.runtime.fast.layer_work import Kernel, LayerWork, Window, window_over
 from tensorferry.runtime.fast.repeated_calls import expect_again
 from tensorferry.runtime.fast.timing import fastest_kernel, size_class
+from tensorferry.runtime.fast.watched_weights import WatchedWeights, is_private, watch_weights
 
 _PREPARING = threading.RLock()
 
@@ -218,15 +212,3 @@ def _ready_pool(shape: Sequence[int], kernel: Any, stride: Any, padding: Any) ->
 @lru_cache(256)
 def _ready_mean(shape: Sequence[int]) -> Kernel | None:
     return mean_kernel(shape)
-
-
-def run_unless_masked(
-    layer: nn.RNNBase, x: Tensor, mask: Tensor, state: Any = None, hold: bool = False, with_cell: bool = False
-) -> tuple[Tensor, ...]:
-    """As `run_masked`, without its reordering where the mask keeps every step."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not mask.all():  # type: ignore[attr-defined, no-untyped-call]
-        return run_masked(layer, x, mask, state, hold, with_cell)
-    # In time-major memory, the inputs of all steps take one matrix product.
-    outputs, last = layer(x.transpose(0, 1).contiguous().transpose(0, 1) if layer.batch_first else x, state)
-    ends = last if isinstance(last, tuple) else (last,)
-    return outputs, *(end[0] for end in ends[: 1 + with_cell])

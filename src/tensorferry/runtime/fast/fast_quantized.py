@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tensorferry.runtime.common.arithmetic import round_half_away
+from tensorferry.runtime.cpu.observers import is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.compiled_kernels import CompiledKernel, compiled_kernel
-from tensorferry.runtime.fast.conditions import WatchedWeights, is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.fast_layers import PreparedLayer
 from tensorferry.runtime.fast.kernel_calls import run_fast_kernel
 from tensorferry.runtime.fast.layer_work import Kernel, LayerWork, Window, window_over
+from tensorferry.runtime.fast.watched_weights import WatchedWeights
 from tensorferry.runtime.tflite.fixed_point import fixed_multiplier
 from tensorferry.runtime.tflite.quantized_layers import QuantizedConv2d, QuantizedLayer, QuantizedLinear
 

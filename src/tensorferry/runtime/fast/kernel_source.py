@@ -327,7 +327,7 @@ int run(const Layer *layer, const Number *x, const Number *residual, Number *y, 
     return 0;
 }
 
-/* `place` is the number of a tensor, whose samples have `size` numbers. In the workspace, `offset` is for one sample. */
+/* `place` says which tensor, whose samples have `size` numbers. In the workspace, `offset` is for one sample. */
 enum { IN_WORKSPACE = -1, ABSENT = -2 };
 typedef struct { Size place, offset, size; } Operand;
 typedef struct { const Layer *layer; Operand x, residual, y; } Link;

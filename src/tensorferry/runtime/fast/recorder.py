@@ -60,7 +60,7 @@ class CallRecorder(TorchFunctionMode):
         self.steps: list[RecordedStep] = []
         self.forms: list[tuple[torch.Size, tuple[int, ...]]] = []  # the sizes and strides of each slot
         self.is_whole = len(set(map(id, given))) == len(given)
-        self._slots: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._slots: Any = WeakIdKeyDictionary()
         self._given = self._number(given)
 
     def record(self, call: Callable[[], Any]) -> Any:
@@ -128,11 +128,12 @@ class CallRecorder(TorchFunctionMode):
         if isinstance(function, CompiledKernel):
             return step._replace(kernel=function)
         # A compiled kernel takes a tensor's address as if to write, which would count as a change of a weight.
-        if type(result) is not Tensor or not reads or min(reads) in self._given or not isinstance(args[0], Tensor):
+        if not (type(result) is Tensor and args and type(args[0]) is Tensor) or min(reads) in self._given:
             return step
         if found := elementwise_kernel(name, args, kwargs, result):
             kernel, is_swapped = found
-            return step._replace(kernel=kernel, reads=reads[:: -1 if is_swapped else 1], shares_memory=result is args[0])
+            reads = reads[::-1] if is_swapped else reads
+            return step._replace(kernel=kernel, reads=reads, shares_memory=result is args[0])
         is_view = len(reads) == 1 and result is not args[0]
         return step._replace(shares_memory=is_view and _whole_memory(result) == _whole_memory(args[0]))
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorferry.runtime.cpu.observers import is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.chains import with_chains
-from tensorferry.runtime.fast.conditions import is_plain_memory, is_unobserved
 from tensorferry.runtime.fast.edits import ConvertedCode, ModelSnapshot, is_source_unedited
 from tensorferry.runtime.fast.recorder import CallRecorder, Unrecordable
 from tensorferry.runtime.fast.repeated_calls import TENSOR_GUARDS
@@ -69,15 +69,15 @@ class Recording:
         """None if the numbers take the call another way. It has then changed nothing."""
         tensors: list[Any] = [*inputs, *self._weights]
         tensors += [None] * (self._slots - len(tensors))
-        try:
+        # The model's own code raises any error again, with its explanation and its lines.
+        with contextlib.suppress(Exception):
             for step, spent in zip(self.steps, self._spent, strict=True):
                 if not step.run(tensors):
                     return None
                 for slot in spent:
                     tensors[slot] = None
-        except Exception:  # The model's own code raises it again, with its explanation and its lines.
-            return None
-        return self._result(tensors)
+            return self._result(tensors)
+        return None
 
 
 class Replayer:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorferry.runtime.fast.compiler import showing_progress
+from tensorferry.runtime.cpu.compiler import showing_progress
 from tensorferry.runtime.fast.kernels import KERNELS
 from tensorferry.runtime.fast.layer_work import LayerWork
 

@@ -1,39 +1,16 @@
-"""When a fast kernel may stand in for torch's ordinary function."""
+"""Notice every change of the weights that a kernel has packed."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from tensorferry.runtime.cpu.observers import is_plain_memory
 from tensorferry.runtime.fast.layer_work import Kernel
 from tensorferry.runtime.fast.repeated_calls import RepeatedCall
 
 _MOST_SHAPES = 256
-
-
-def is_unobserved() -> bool:
-    """Whether nothing traces, watches or transforms torch's calls. It would not see the work of a compiled kernel."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.is_autocast_enabled("cpu")
-    )
-
-
-def is_plain_memory(x: Any, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether the CPU's memory holds its numbers, and no gradient has to pass through."""
-    return (
-        type(x) is Tensor
-        and x.dtype is dtype
-        and x.is_cpu
-        and x.layout is torch.strided
-        and not (x.is_nested or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
-    )
 
 
 def is_private(weight: Tensor) -> bool:
