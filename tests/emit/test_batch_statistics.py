@@ -66,13 +66,16 @@ def test_results_gradients_and_statistics(shape, affine):
         )
 
 
-def test_a_flat_image_with_a_large_mean_is_not_summed_roughly():
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_flat_image_with_a_large_mean_is_not_summed_roughly(is_hooked):
     norm, exact = norms(4, 8)
+    if is_hooked:
+        norm.register_full_backward_hook(lambda *_: None)
     x, gradient = (torch.rand(8).add(20).repeat(2, 256, 256, 1).movedim(-1, 1) for _ in range(2))
     x[:, :, 100:164, 100:164] += torch.rand(2, 8, 64, 64)
     gradient[:, :, 100:164, 100:164] += 20 * torch.rand(2, 8, 64, 64)
     ours = step(norm, x, gradient)
-    assert ours[0].is_contiguous(memory_format=torch.channels_last)
+    assert is_hooked or ours[0].is_contiguous(memory_format=torch.channels_last)
     wanted = step(exact, x.double().contiguous(), gradient.double().contiguous())
     # torch's own kernel is off by 1e-2 in the result, and by half in the gradients.
     assert_alike(ours[:1], wanted[:1], 3e-5)

@@ -101,7 +101,7 @@ def routed_gru(*sizes, **options):
 )
 @pytest.mark.parametrize("odd", [1.0, math.inf, math.nan])
 def test_a_gru_gives_torchs_results_and_gradients(options, odd):
-    x, start = torch.randn(6, 6, 5), torch.randn(2 if {"num_layers", "bidirectional"} & {*options} else 1, 6, 7)
+    x, start = torch.randn(9, 9, 5), torch.randn(2 if {"num_layers", "bidirectional"} & {*options} else 1, 9, 7)
     x[2, 3, 1] = odd
     for given in ([x.requires_grad_()], [x, start.requires_grad_()]):
         results = []
@@ -114,11 +114,11 @@ def test_a_gru_gives_torchs_results_and_gradients(options, odd):
 
 
 def test_a_gru_has_second_derivatives_and_batches_of_gradients():
-    x, results = torch.randn(5, 2, 3, requires_grad=True), []
+    x, results = torch.randn(8, 2, 3, requires_grad=True), []
     for layer in routed_gru(3, 3):
         states = layer(*layer(x))[0]
         batch = torch.autograd.grad(
-            states, x, torch.eye(30).view(30, 5, 2, 3), retain_graph=True, is_grads_batched=True
+            states, x, torch.eye(48).view(48, 8, 2, 3), retain_graph=True, is_grads_batched=True
         )
         slopes = torch.autograd.grad(states.square().sum(), [x, *layer.parameters()], create_graph=True)
         curves = torch.autograd.grad(sum(slope.square().sum() for slope in slopes), [x, *layer.parameters()])

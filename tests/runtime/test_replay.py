@@ -296,6 +296,16 @@ def test_state_and_random_numbers_move_on_in_every_call(tmp_path):
     assert_same_bits(draws, draws[:1] * 6)
 
 
+def test_a_stateful_layer_keeps_its_state(tmp_path):
+    steps = L.Input((3, 2), batch_size=1)
+    original = randomize(tf_keras.Model(steps, L.SimpleRNN(4, stateful=True)(steps)))
+    original.save(tmp_path / "model.h5")
+    model, x = tensorferry.load(tmp_path / "model.h5", optimize=True), torch.randn(1, 3, 2)
+    for _ in range(6):
+        torch.testing.assert_close(*model(x).values(), torch.tensor(original(x.numpy()).numpy()))
+    assert not hasattr(model, "_replayer")
+
+
 def test_attention_is_replayed_until_its_guard_objects_and_errors_stay_errors(tmp_path):
     ids = L.Input((None,), dtype="int32")
     x = L.Embedding(9, 8, name="words")(ids)

@@ -16,13 +16,14 @@ from tensorferry.emit.methods import with_methods
 from tensorferry.emit.training import write_training_methods
 from tensorferry.emit.variables import SCRATCH_NAMES, argument_names
 from tensorferry.emit.weights import stored_weights
-from tensorferry.ir.graph import Graph, ModelAttribute, Port, Program, Value, map_leaves
+from tensorferry.ir.graph import Graph, ModelAttribute, Port, Program, Value, layers_of, map_leaves
 from tensorferry.passes.structure.modules import Method
 from tensorferry.runtime.common.fixed_batch import fixed_batch
 from tensorferry.runtime.common.module import Block, ConvertedModule
 from tensorferry.runtime.fast.edits import BLANK_DIGEST
 from tensorferry.runtime.fast.fast_layers import OptimizedModule
 from tensorferry.runtime.fast.replay import replayed
+from tensorferry.runtime.tflite.stateful_layers import Remembering
 
 _LONGEST_FORWARD = 20  # lines after the first
 
@@ -32,7 +33,7 @@ def write_class(writer: Writer, attributes: Attributes, functions: Functions, pr
     methods = _Methods(attributes, functions, program if is_model else None)
     constructor = Constructor(writer, attributes, functions, program)
     if is_model:
-        if program.optimized and not any(node.keeps_order() for node in program.graph.nodes):
+        if program.optimized and _is_repeatable(program.graph):
             writer.line(0, "@", call(functions.name(replayed), [literal(BLANK_DIGEST)]))
         writer.line(0, f"class Model({functions.name(OptimizedModule if program.optimized else ConvertedModule)}):")
         constructor.write_for_model(methods.arguments)
@@ -105,6 +106,13 @@ class _Methods:
 def _by_name(ports: list[Port], results: list[Code]) -> Code:
     entries = [Code(literal(port.name), ": ", code) for port, code in zip(ports, results, strict=True)]
     return collection("{", entries, "}")
+
+
+def _is_repeatable(graph: Graph) -> bool:
+    """Whether a call does nothing but make its results."""
+    layers = [layer for node in graph.walk() for layer in layers_of(node)]
+    has_state = any(issubclass(layer.kind, Remembering) or layer.options.get("stateful") for layer in layers)
+    return not (has_state or any(node.keeps_order() for node in graph.nodes))
 
 
 def _is_placed(body: Graph) -> bool:

@@ -73,7 +73,7 @@ def mend_batch_statistics(model: nn.Module) -> None:
             norm.register_forward_hook(_restore_batch)
 
 
-def _prepare_batch(norm: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+def _prepare_batch(norm: Any, args: tuple[Tensor, ...]) -> Tensor | None:
     if not args or args[0].dim() < 2:
         return None
     x = args[0]
@@ -81,7 +81,8 @@ def _prepare_batch(norm: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
     if not norm.training:
         # The backward pass also misreads a lone channels-last sample, depending on the stride of its first axis.
         return channel_by_channel(x) if torch.is_grad_enabled() and count == 1 else None
-    if can_sum_in_runs(x):
+    # For a backward hook, torch makes a new input, which would lack the mark.
+    if can_sum_in_runs(x) and not (norm._get_backward_hooks()[0] or norm._get_backward_pre_hooks()):
         return x.as_subclass(SummedInRuns)
     if x.numel() != count * channels or (count != 1 and count <= _MOST_ROWS):
         return channel_by_channel(x)

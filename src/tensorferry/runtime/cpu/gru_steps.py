@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tensorferry.runtime.cpu.observers import is_eager_cpu_floats
 from tensorferry.runtime.cpu.onednn_linear import quickest_linear
 
-_LEAST_GRU_STEPS = 4
+_LEAST_GRU_STEPS = 8
 
 
 def mark_for_gru_steps(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
