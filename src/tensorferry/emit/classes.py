@@ -111,7 +111,7 @@ def _by_name(ports: list[Port], results: list[Code]) -> Code:
 def _is_repeatable(graph: Graph) -> bool:
     """Whether a call does nothing but make its results."""
     layers = [layer for node in graph.walk() for layer in layers_of(node)]
-    has_state = any(issubclass(layer.kind, Remembering) or layer.options.get("stateful") for layer in layers)
+    has_state = any(Remembering in getattr(each.kind, "__mro__", ()) or each.options.get("stateful") for each in layers)
     return not (has_state or any(node.keeps_order() for node in graph.nodes))
 
 
