@@ -6,15 +6,19 @@ import pickle
 import random
 
 import pytest
+import tensorflow as tf
+import tf_keras
 import torch
 import torch.nn.functional as F
+from support.model_harness import randomize
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import tensorferry
 from tensorferry.runtime.common import attention, module
 from tensorferry.runtime.common.padding import flat_padding, same_padding
 from tensorferry.runtime.common.pooling import max_pool
-from tensorferry.runtime.cpu import layer_routes, onednn_linear
+from tensorferry.runtime.cpu import gru_steps, layer_routes, onednn_linear
 
 
 class Dense(module.ConvertedModule):
@@ -92,6 +96,7 @@ def test_checkpoints_autocast_odd_numbers_and_wrong_sizes_go_as_in_torchs_layer(
 def routed_gru(*sizes, **options):
     plain = nn.GRU(*sizes, **options)
     routed = copy.deepcopy(plain)
+    gru_steps.speed_up_grus(routed)
     layer_routes.route_layers(routed, True)
     return routed, plain
 
@@ -111,6 +116,22 @@ def test_a_gru_gives_torchs_results_and_gradients(options, odd):
             results.append([states, last, *torch.autograd.grad(loss, [*given, *layer.parameters()])])
         assert has_node(results[0][0], "GruSteps") == (len(start) == 1)
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def test_a_converted_gru_with_padding_trains_as_the_original(tmp_path):
+    steps, layers = tf_keras.Input((12, 3)), tf_keras.layers
+    original = randomize(tf_keras.Model(steps, layers.GRU(5, return_sequences=True)(layers.Masking()(steps))))
+    original.save(tmp_path / "model.h5")
+    model, x = tensorferry.load(tmp_path / "model.h5").train(), torch.randn(4, 12, 3)
+    x[1, 7:] = x[2, :3] = 0
+    (y,) = model(x.requires_grad_()).values()
+    with tf.GradientTape() as tape:
+        tape.watch(given := tf.constant(x.detach().numpy()))
+        loss = tf.reduce_sum(tf.sin(original(given, training=True)))
+    assert has_node(y, "GruSteps")
+    torch.testing.assert_close(
+        torch.autograd.grad(y.sin().sum(), x)[0], torch.tensor(tape.gradient(loss, given).numpy())
+    )
 
 
 def test_a_gru_has_second_derivatives_and_batches_of_gradients():

@@ -22,6 +22,7 @@ from tensorferry.runtime.common.devices import mend_recurrent_gradients
 from tensorferry.runtime.common.layers import as_buffers
 from tensorferry.runtime.common.module import Input, string_array
 from tensorferry.runtime.common.text_arrays import StoredStrings
+from tensorferry.runtime.cpu.gru_steps import speed_up_grus
 from tensorferry.runtime.tensorflow.tables import LookupTable
 
 _DEPTH = 2
@@ -58,9 +59,11 @@ class Constructor:
             writer.line(_DEPTH, "self.exact_buffers = ", literal(exact))
         if any(_is_batch_norm(part) for _, part in members.stored):
             writer.line(_DEPTH, call(functions.name(mend_batch_statistics), [Code("self")]))
-        is_recurrent = any(getattr(part, "kind", None) in (nn.RNN, nn.GRU, nn.LSTM) for _, part in members.stored)
-        if is_recurrent and not program.optimized:
+        kinds = set() if program.optimized else {getattr(part, "kind", None) for _, part in members.stored}
+        if kinds & {nn.RNN, nn.GRU, nn.LSTM}:
             writer.line(_DEPTH, call(functions.name(mend_recurrent_gradients), [Code("self")]))
+        if nn.GRU in kinds:
+            writer.line(_DEPTH, call(functions.name(speed_up_grus), [Code("self")]))
         if program.training_refusal and not program.optimized:
             writer.line(_DEPTH, "self.training_refusal = ", literal(program.training_refusal))
 

@@ -11,7 +11,12 @@ from tensorferry.runtime.cpu.onednn_linear import quickest_linear
 _LEAST_GRU_STEPS = 8
 
 
-def mark_for_gru_steps(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def speed_up_grus(model: Any) -> None:
+    """For the time that the model trains on a CPU."""
+    model.further_routes = {nn.GRU: _mark_for_gru_steps}
+
+
+def _mark_for_gru_steps(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     is_simple = layer.num_layers == 1 and not layer.bidirectional
     if not (is_simple and args and is_eager_cpu_floats(x := args[0]) and x.dim() == 3 and x.numel()):
         return None

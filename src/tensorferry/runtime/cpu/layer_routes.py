@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from tensorferry.runtime.cpu.gru_steps import mark_for_gru_steps
 from tensorferry.runtime.cpu.onednn_linear import is_mkl_held_back, mark_for_onednn
 
 # A numbered hook could overwrite one that came in a pickle.
@@ -15,7 +14,8 @@ _ROUTE_HOOK = "route"
 
 
 def route_layers(model: nn.Module, is_routed: bool) -> None:
-    marks = {nn.GRU: mark_for_gru_steps, nn.Linear: mark_for_onednn if is_mkl_held_back() else None}
+    """The model's `further_routes`, if any, give a pre-hook for other classes of layer."""
+    marks = {nn.Linear: mark_for_onednn if is_mkl_held_back() else None, **getattr(model, "further_routes", {})}
     for layer in model.modules():
         hooks: Any = layer._forward_pre_hooks
         hooks.pop(_ROUTE_HOOK, None)
