@@ -1,6 +1,6 @@
 """The latency of converted models, plain and optimized, beside TensorFlow's serving signature and ONNX Runtime.
 
-    python benchmarks/models.py [--write] [--data FOLDER] [MODEL...]
+    python benchmarks/models.py [--write] [--data FOLDER] [--avx2] [MODEL...]
 
 Image models get one image, and the others 8 sequences. Every side has a process of its own, with all of the machine's
 cores and otherwise default settings. The sides take turns, and each one's median call counts. ONNX Runtime runs what
@@ -101,6 +101,10 @@ def without_compiler(model: Path, given: Arrays) -> Call:
     return with_optimized(model, given)
 
 
+def hold_to_avx2() -> None:
+    os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+
+
 SIDES = (with_tensorflow, with_onnx_runtime, with_plain, with_optimized, without_compiler)
 
 
@@ -130,7 +134,9 @@ def take_turn(side: Callable[[Path, Arrays], Call], name: str, data: Path) -> li
 
 
 def main() -> None:
-    options = parse(make_parser(__doc__), NETWORKS)
+    parser = make_parser(__doc__)
+    parser.add_argument("--avx2", action="store_true", help="hold torch's oneDNN and MKL to AVX2, but not the peers")
+    options = parse(parser, NETWORKS)
     for name in options.workloads:
         kept(options, f"{name}-onnx", partial(export_to_onnx, saved_network(name, options.data)[0]))
     heads = ["Model", "TensorFlow, ms", "Plain", "Optimized", "Optimized, to ONNX Runtime"]
@@ -140,6 +146,9 @@ def main() -> None:
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in SIDES}
+        # Held like this, TensorFlow falls back to reference convolutions, which take many seconds a call.
+        for side in (with_plain, with_optimized, without_compiler) if options.avx2 else ():
+            processes[side].submit(hold_to_avx2).result()
         for name in options.workloads:
             first = {side: processes[side].submit(first_call, side, name, options.data).result() for side in SIDES}
             for side in SIDES:
