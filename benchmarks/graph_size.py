@@ -20,7 +20,7 @@ from support.figures import Table
 
 import tensorferry
 
-RUNS = {5_000: 5, 50_000: 1}
+RUNS = {5_000: 5, 50_000: 3}
 
 
 def write_chain(path: Path, nodes: int) -> int:

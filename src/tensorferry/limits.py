@@ -75,11 +75,14 @@ def room_for_nesting() -> Iterator[None]:
 
 @contextmanager
 def fewer_full_collections() -> Iterator[None]:
-    """A growing graph sets off garbage collections that free next to nothing, and a full one walks all of torch."""
+    """A growing graph sets off garbage collections that free next to nothing, and a full one walks all of torch.
+
+    Those of the youngest objects are cheap, since the cache still holds them.
+    """
     with _lock:
         _earlier_thresholds.append(gc.get_threshold())
         young, middle, old = _earlier_thresholds[0]
-        gc.set_threshold(100 * young, middle, 100 * old)
+        gc.set_threshold(young, 1000 * middle, 100 * old)
     try:
         yield
     finally:

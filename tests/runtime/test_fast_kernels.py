@@ -1,5 +1,6 @@
 """Every fast kernel gives what torch's ordinary functions give in float64."""
 
+import copy
 import math
 import platform
 import random
@@ -16,6 +17,7 @@ from tensorferry import debug
 from tensorferry.runtime.common.pooling import max_pool
 from tensorferry.runtime.cpu import compiler
 from tensorferry.runtime.fast import compiled_kernels, fast_layers, kernel_library, repeated_calls, timing
+from tensorferry.runtime.fast.fast_gru import PackedGRU
 from tensorferry.runtime.fast.fast_layers import PackedConv2d, PackedLinear, fast_max_pool, mean_of_pixels
 from tensorferry.runtime.fast.fast_quantized import PackedQuantizedConv2d, PackedQuantizedLinear
 from tensorferry.runtime.fast.kernels import KERNELS, add_and_activate, padded_conv2d
@@ -121,6 +123,35 @@ def test_max_pools():
         x = drawn_input(draw, (2, draw.choice([3, 16, 43]), draw.randint(4, 9), draw.randint(4, 9)))
         settings = (kernel, stride, draw.choice(["same", padding]))
         torch.testing.assert_close(fast_max_pool(x, *settings), max_pool(x, *settings), rtol=0, atol=0, equal_nan=True)
+
+
+@on_linux
+def test_a_gru_at_any_size_and_scale_and_after_a_change():
+    draw = random.Random(0)
+    for _ in range(60):
+        inputs, width, steps, batch = (
+            draw.randint(1, 9),
+            draw.choice([3, 16, 37, 90]),
+            draw.randint(1, 6),
+            draw.randint(1, 9),
+        )
+        layer = PackedGRU(inputs, width, bias=draw.random() < 0.5, batch_first=draw.random() < 0.5).requires_grad_(
+            False
+        )
+        scale = draw.choice([1e-6, 1, 30, 300])
+        x = drawn_input(draw, (steps, batch, inputs)).transpose(0, int(layer.batch_first)) * scale
+        start = draw.choice([None, drawn_input(draw, (1, batch, width)) * min(scale, 1)])
+        for _ in range(2):
+            exact = copy.deepcopy(layer).double()(x.double(), None if start is None else start.double())
+            slack = 3e-6 * (max(scale, 1) if layer.bias else scale)
+            torch.testing.assert_close(layer(x, start), exact, rtol=1e-5, atol=slack, equal_nan=True, check_dtype=False)
+            assert width < 16 or all(layer._watched.kernels.values())
+            layer.weight_hh_l0.data.mul_(0.5)
+    layer = PackedGRU(4, 16).requires_grad_(False)
+    assert layer(torch.ones(5, 4))[0].shape == (5, 16) and layer(torch.ones(5, 2, 4).requires_grad_())[0].requires_grad
+    for given in ((torch.ones(5, 2, 3),), (torch.ones(5, 2, 4), torch.ones(1, 3, 16))):
+        with pytest.raises(RuntimeError):
+            layer(*given)
 
 
 def test_means_of_pixels():

@@ -182,6 +182,17 @@ def test_a_plan_fixes_the_kernels_of_another_copy(convnet):
         other.fix_kernels({"elsewhere": {}})
 
 
+def test_a_gru_gets_its_kernel_with_and_without_padding(tmp_path):
+    steps = L.Input((None, 3))
+    model = randomize(tf_keras.Model(steps, L.GRU(17)(L.GRU(20, return_sequences=True)(L.Masking()(steps)))))
+    model.save(tmp_path / "model.h5")
+    optimized, x = tensorferry.load(tmp_path / "model.h5", optimize=True), normal(3, 7, 3)
+    assert layer_counts(optimized) == {"PackedGRU": 2}
+    for kept in (7, 7, 7, 7, 4):
+        x[1, kept:] = 0
+        assert_matches(optimized, model, x)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_full_mask_gives_what_the_masked_run_gives(kind):
     for batch_first, with_cell, least in itertools.product((True, False), {False, kind is nn.LSTM}, (0, 0.5)):

@@ -1,4 +1,4 @@
-"""Choose faster forms of convolutions, linear layers and pools, and let them do their own padding."""
+"""Choose faster forms of convolutions, linear layers, GRUs and pools, and let them do their own padding."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from tensorferry.ir.builder import Builder
-from tensorferry.ir.graph import Graph, Layer, Node, Target, Value, is_literal
+from tensorferry.ir.graph import Graph, Layer, Node, Target, Value, is_literal, layers_of
 from tensorferry.ir.rewrite import set_call
 from tensorferry.passes.recover.spelling import compact
 from tensorferry.passes.select.folding import layer_of
 from tensorferry.runtime.common.padding import pad_same, per_axis
 from tensorferry.runtime.common.pooling import max_pool
+from tensorferry.runtime.fast.fast_gru import PackedGRU
 from tensorferry.runtime.fast.fast_layers import (
     PackedConv2d,
     PackedLinear,
@@ -28,6 +29,9 @@ _QUANTIZED: dict[Target, Target] = {QuantizedConv2d: PackedQuantizedConv2d, Quan
 
 def choose_kernels(graph: Graph) -> None:
     for node in graph.walk():
+        for recurrent in layers_of(node):
+            if recurrent.kind is nn.GRU and not recurrent.options.get("bidirectional"):
+                recurrent.kind = PackedGRU
         if (layer := layer_of(node, nn.Conv2d, nn.Linear)) and layer.weights["weight"].dtype == torch.float32:
             layer.kind = PackedConv2d if layer.kind is nn.Conv2d else PackedLinear
         elif layer := layer_of(node, *_QUANTIZED):

@@ -51,7 +51,8 @@ class PreparedLayer(nn.Module):
             vars(self).pop("_watched", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name != "_watched"}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: item for name, item in state.items() if name != "_watched"}
 
 
 class PackedLayer(PreparedLayer):

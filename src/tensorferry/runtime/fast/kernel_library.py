@@ -35,4 +35,5 @@ def built_library(dtype: torch.dtype, lanes: int, vectors: int, unit_flags: str)
         return None
     library.run.argtypes = library.rescale.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_int64]
     library.run_chain.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 6]
+    library.run_gru.argtypes = [*[ctypes.c_void_p] * 5, *[ctypes.c_int64] * 2]
     return KernelLibrary(library, lanes, lanes * vectors, torch_thread_starter())

@@ -365,6 +365,50 @@ int run_chain(const Link *links, Number **tensors, Number *workspace, Size count
     return chain.failed;
 }
 
+/* e^x - 1, for x from -87 to 88. Adding so large a number leaves the nearest whole one in the lowest bits. */
+INLINE Vector exp_less_one(Vector x) {
+    Vector shifted = x * all(1.44269504) + all(12582912), twos = shifted - all(12582912);
+    Vector rest = x - twos * all(0.693359375) + twos * all(2.12194440e-4), series = all(1);
+    EACH(k, 6) series = 1 + series * rest * all(1.0 / (7 - k));
+    Vector power = (Vector)(((Mask)shifted + 127) << 23);
+    return series * rest * power + (power - 1);
+}
+
+INLINE Vector sigmoid(Vector x) {
+    return where(x < all(-88), all(0), 1 / (2 + exp_less_one(at_most(at_least(-x, all(-30)), all(88)))));
+}
+
+INLINE Vector hyperbolic_tangent(Vector x) {
+    Vector grown = exp_less_one(at_most(at_least(2 * x, all(-40)), all(40)));
+    return grown / (grown + 2);
+}
+
+/* One sequence's next state. `x` and `residual` are the input's and the state's shares of the gates. */
+static void gru_gates(const Job *job, Size row) {
+    Size width = job->l.channels;
+    const Number *own = job->x + 3 * row * width, *recalled = job->residual + 3 * row * width;
+    const Number *state = job->l.weight + row * width;
+    for (Size next = 0; next < width; next += LANES) {
+        Size c = least(next, width - LANES);
+        Vector reset = sigmoid(AT(own + c) + AT(recalled + c));
+        Vector update = sigmoid(AT(own + width + c) + AT(recalled + width + c));
+        Vector candidate = hyperbolic_tangent(AT(own + 2 * width + c) + reset * AT(recalled + 2 * width + c));
+        AT(job->y + row * width + c) = (AT(state + c) - candidate) * update + candidate;
+    }
+}
+
+/* `layer` multiplies a state, into `recalled`. `projected` and `states` have time as their first axis. */
+void run_gru(const Layer *layer, const Number *projected, const Number *state, Number *recalled, Number *states,
+             Size steps, Size threads) {
+    Size numbers = layer->batch * layer->channels;
+    for (Size step = 0; step < steps; state = states + step++ * numbers) {
+        run(layer, state, NULL, recalled, threads);
+        Job job = {*layer, projected + 3 * step * numbers, recalled, states + step * numbers, gru_gates, layer->batch};
+        job.l.weight = state;
+        share(&job, layer->parallel ? threads : 1, 32 * numbers);
+    }
+}
+
 typedef struct { int64_t bias, left, multiplier, right, zero_point, low, high; } Scaling;
 
 static void rescale_pixels(const Job *job, Size task) {
