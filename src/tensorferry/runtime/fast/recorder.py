@@ -31,9 +31,7 @@ SlotGetter = Callable[[list[Any]], Any]
 
 
 class RecordedStep(NamedTuple):
-    function: Callable[..., Any]
-    arguments: SlotGetter
-    keywords: SlotGetter
+    call: SlotGetter
     reads: Sequence[int]
     writes: range
     is_as_recorded: Callable[..., bool]  # of the results
@@ -41,11 +39,13 @@ class RecordedStep(NamedTuple):
     shares_memory: bool = False  # the result has all the memory of the first of `reads`
 
     def run(self, tensors: list[Any]) -> bool:
-        result = self.function(*self.arguments(tensors), **self.keywords(tensors))
-        results = result if isinstance(result, tuple | list) else (result,)
-        if self.writes:
-            tensors[self.writes.start : self.writes.stop] = results
-        return self.is_as_recorded(*results)
+        result = self.call(tensors)
+        if type(result) is Tensor:
+            tensors[self.writes.start] = result
+        elif self.writes:
+            tensors[self.writes.start : self.writes.stop] = result
+            return self.is_as_recorded(*result)
+        return self.is_as_recorded(result)
 
 
 class Unrecordable(Exception):
@@ -118,13 +118,13 @@ class CallRecorder(TorchFunctionMode):
 
     def _step(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> RecordedStep:
         reads: list[int] = []
-        name, call = _name_of_function(function), (function, self.getter(list(args), reads), self.getter(kwargs, reads))
+        name, call = _name_of_function(function), self._call(function, list(args), kwargs, reads)
         if type(result) is bool or name == "__setitem__":
-            return RecordedStep(*call, reads, range(0), lambda answer: answer is result)
+            return RecordedStep(call, reads, range(0), lambda answer: answer is result)
         results = result if isinstance(result, tuple | list) else (result,)
         if not results or not all(type(each) is Tensor and each.layout is torch.strided for each in results):
             raise Unrecordable
-        step = RecordedStep(*call, reads, self._number(results), tensor_guard(results))
+        step = RecordedStep(call, reads, self._number(results), tensor_guard(results))
         if isinstance(function, CompiledKernel):
             return step._replace(kernel=function)
         # A compiled kernel takes a tensor's address as if to write, which would count as a change of a weight.
@@ -136,6 +136,17 @@ class CallRecorder(TorchFunctionMode):
             return step._replace(kernel=kernel, reads=reads, shares_memory=result is args[0])
         is_view = len(reads) == 1 and result is not args[0]
         return step._replace(shares_memory=is_view and _whole_memory(result) == _whole_memory(args[0]))
+
+    def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any], reads: list[int]) -> SlotGetter:
+        arguments, keywords = self.getter(args, reads), self.getter(kwargs, reads)
+        count = len(reads)
+        if not 1 <= count <= min(len(args), 2) or not all(isinstance(each, Tensor) for each in args[:count]):
+            return lambda tensors: function(*arguments(tensors), **keywords(tensors))
+        # Most calls take a tensor or two, and then literals, which need not be made again.
+        first, last, literals, named = reads[0], reads[-1], self.getter(args[count:], [])([]), keywords([])
+        if count == 1:
+            return lambda tensors: function(tensors[first], *literals, **named)
+        return lambda tensors: function(tensors[first], tensors[last], *literals, **named)
 
     def _number(self, tensors: Sequence[Tensor]) -> range:
         slots = range(len(self.forms), len(self.forms) + len(tensors))
