@@ -41,6 +41,12 @@ def write_chain(path: Path, nodes: int) -> int:
     return len(graph.node)
 
 
+def tidy() -> None:
+    """A run pays for its own collections, which `timeit` would turn off, but not for the garbage of the run before."""
+    gc.collect()
+    gc.enable()
+
+
 def main() -> None:
     options = parse(make_parser(__doc__))
     warnings.simplefilter("ignore", tensorferry.ConversionWarning)
@@ -51,9 +57,9 @@ def main() -> None:
         tensorferry.load(path)  # imports
         for size, runs in RUNS.items():
             nodes = write_chain(path, size)
-            times = timeit.repeat(lambda: tensorferry.convert(path, out, force=True), gc.enable, number=1, repeat=runs)
+            times = timeit.repeat(lambda: tensorferry.convert(path, out, force=True), tidy, number=1, repeat=runs)
             seconds.append(statistics.median(times))
-            table.add(f"{nodes:,}", f"{seconds[-1]:.1f}")
+            table.add(f"{nodes:,}", f"{seconds[-1]:.2f}")
     sys.exit(not meets("the time of ten times the nodes", seconds[1] / seconds[0], at_most=12))
 
 

@@ -151,6 +151,12 @@ class Value:
     depends on it must be right at every size.
     """
 
+    # Passes over a large graph mostly wait for memory.
+    __slots__ = (
+        "constant", "dims", "dtype", "examples", "name", "node", "rank", "replaced_by", "seen", "shape", "sizes",
+        "sources", "uses", "weight",
+    )  # fmt: skip
+
     def __init__(
         self,
         dtype: DType | None = None,
@@ -227,7 +233,7 @@ class Value:
         return f"Value({self.dtype}, {self.shape})"
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     target: Target
     args: dict[str, Any]  # literals and values, in any nesting of lists, tuples and slices

@@ -1,5 +1,6 @@
 """The only code that changes a graph once it is imported. It keeps every value's list of uses true."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from tensorferry.ir.target_table import traits_of
 Rule = Callable[[Builder, Node], Value | list[Value] | None]
 Ending = Callable[[Builder], list[Value]]
 _T = TypeVar("_T")
+# Moves on whenever a value loses a use, in any graph. While it stands still, no node has become unused.
+_lost_uses = itertools.count()
 
 
 def adopt(graph: Graph) -> None:
@@ -36,8 +39,11 @@ def rewrite(graph: Graph, *rules: Rule, ending: Ending | None = None) -> None:
 
     `ending` gives the new outputs of the graph and of each body, once its nodes are visited.
     """
-    _Rewriter(rules, ending).run(graph, None)
-    prune(graph)
+    rewriter, before = _Rewriter(rules, ending), next(_lost_uses)
+    rewriter.run(graph, None)
+    # Most passes change nothing, and one more walk of a large graph mostly waits for memory.
+    if rewriter.met_dead_nodes or next(_lost_uses) > before + 1:
+        prune(graph)
 
 
 def prune(graph: Graph) -> None:
@@ -73,6 +79,7 @@ def replace_uses(old: Value, new: Value) -> None:
         else:
             user.args = map_leaves(user.args, lambda item: new if item is old else item)
             user.is_stale = True
+    next(_lost_uses)
     new.uses |= old.uses
     old.uses, old.replaced_by = set(), new
 
@@ -111,6 +118,7 @@ def keep_results(block: Node, kept: Sequence[bool]) -> None:
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule], ending: Ending | None) -> None:
         self._rules, self._ending = rules, ending
+        self.met_dead_nodes = False
         self._to_simplify: set[Node | Graph] = set()
         self._to_refresh: set[Node | Graph] = set()
 
@@ -118,6 +126,7 @@ class _Rewriter:
         build = Builder(graph, parent)
         pending, graph.nodes = graph.nodes, []
         for node in pending:
+            self.met_dead_nodes = self.met_dead_nodes or _is_unused(node)
             if not node.removed:
                 with catching_bugs(node):
                     self._visit(build, node)
@@ -193,3 +202,4 @@ def _is_unused(node: Node) -> bool:
 def _unlink(user: Node | Graph) -> None:
     for value, use in uses_in(user):
         value.uses.discard(use)
+    next(_lost_uses)
