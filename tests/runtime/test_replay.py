@@ -204,6 +204,15 @@ def test_a_users_code_runs_in_every_call(model, monkeypatch):
             assert_counted()
 
 
+def test_a_weight_that_is_no_parameter_is_followed(model):
+    x = torch.randn(2, 12, 12, 3)
+    del model.head.bias
+    model.head.bias = torch.zeros(5)
+    results = [model(x)["y"] for _ in range(8)]
+    model.head.bias.add_(1)
+    torch.testing.assert_close(model(x)["y"], results[-1] + 1)
+
+
 def test_a_norm_that_trains_moves_its_statistics_once_a_call(model):
     x = torch.randn(2, 12, 12, 3)
     norm(model)._forward_pre_hooks.clear()  # One of them refuses to train.

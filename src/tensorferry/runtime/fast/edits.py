@@ -46,7 +46,9 @@ class ConvertedCode:
         for module in model.modules():
             kind, home = type(module), getattr(type(module).forward, "__globals__", {}).get("__name__", "")
             is_torchs = all(name.startswith("torch.nn.modules.") for name in (kind.__module__, home))
-            if not (is_torchs or kind in self._classes) or module.training or any(map(callable, vars(module).values())):
+            # A snapshot would miss a write to a tensor that is neither a parameter nor a buffer.
+            has_strays = any(callable(item) or isinstance(item, Tensor) for item in vars(module).values())
+            if not (is_torchs or kind in self._classes) or module.training or has_strays:
                 return False
             hooks += [] if module is model else [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         return all(hook in self._functions for hook in hooks) and self._current_functions() == self._functions
