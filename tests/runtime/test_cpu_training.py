@@ -19,6 +19,7 @@ from tensorferry.runtime.common import attention, module
 from tensorferry.runtime.common.padding import flat_padding, same_padding
 from tensorferry.runtime.common.pooling import max_pool
 from tensorferry.runtime.cpu import gru_steps, layer_routes, onednn_linear
+from tensorferry.verify.fixed_draws import FixedDraws
 
 
 class Dense(module.ConvertedModule):
@@ -170,6 +171,8 @@ def test_a_max_pool_without_a_padded_copy_has_the_same_windows():
 @pytest.mark.parametrize("rate", [1e-12, 0.1, 0.5, 0.97])
 def test_attentions_dropout_has_its_rate_and_follows_the_seed(rate):
     x, results = torch.ones(999, 1001), []
+    with FixedDraws(0.4):  # as in `verify --train`
+        assert (attention._dropped_out(x, rate) != 0).unique().tolist() == [rate < 0.4]
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
         results.append(attention._dropped_out(x, rate))

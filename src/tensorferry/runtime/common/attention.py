@@ -54,9 +54,7 @@ def _dropped_out(x: Tensor, rate: float) -> Tensor:
     """As `F.dropout`, which on a CPU spends most of its time drawing 64 bits for each number. This draws 32."""
     if not (0 < rate < 1 and is_readable(x) and x.is_cpu):
         return F.dropout(x, rate)
-    pairs = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
-    draws = pairs.view(torch.int32)[: x.numel()].view(x.shape)
-    return x * (draws >= int(rate * 2**32) - 2**31).to(x.dtype).div_(1 - rate)
+    return x * x.new_empty(x.shape, dtype=torch.float32).uniform_().ge_(rate).div_(1 - rate).to(x.dtype)
 
 
 def _within_range(query: Tensor, mask: Tensor, fill: float) -> tuple[Tensor, Tensor, float]:
