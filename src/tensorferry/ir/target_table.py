@@ -267,8 +267,9 @@ _GROUPS: list[tuple[Traits, list[Target]]] = [
         state.distinct_rows, state.with_rows, state.with_slices, tensor_scatter.stitch, trees.find_leaves,
         words.count_ngrams, words.key_positions,
     ]),
+    (Traits(), [fast_layers.mean_of_pixels]),
     # TFLite's.
-    (Traits(), [fast_layers.mean_of_pixels, fast_quantized.look_up_bytes]),
+    (Traits(), [fast_quantized.look_up_bytes]),
     (_elementwise(), [
         quantized_activations.quantized_abs, quantized_activations.quantized_hardswish,
         quantized_activations.quantized_leaky_relu, quantized_activations.quantized_relu,

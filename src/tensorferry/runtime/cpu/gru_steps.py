@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorferry.runtime.cpu.observers import is_eager_cpu_floats
+from tensorferry.runtime.cpu.observers import is_eager_cpu_floats, is_eager_cpu_weight
 from tensorferry.runtime.cpu.onednn_linear import quickest_linear
 
 _LEAST_GRU_STEPS = 8
@@ -35,8 +35,7 @@ class SteppedAtOnce(Tensor):
 
 
 def _suits_gru_steps(start: Tensor, weights: list[Tensor]) -> bool:
-    kinds_are_plain = all(type(each) in (Tensor, nn.Parameter) for each in (start, *weights))
-    return kinds_are_plain and len(start) == 1 and all(is_eager_cpu_floats(each.detach()) for each in (start, *weights))
+    return all(map(is_eager_cpu_weight, (start, *weights))) and len(start) == 1
 
 
 def _gru_at_once(x: Tensor, start: Tensor, weights: list[Tensor], batch_first: bool) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 
@@ -36,6 +36,10 @@ def is_cpu_tensor(x: Any, dtype: torch.dtype) -> bool:
 
 def is_eager_cpu_floats(x: Any) -> bool:
     return is_untransformed() and is_cpu_tensor(x, torch.float32)
+
+
+def is_eager_cpu_weight(weight: Any) -> bool:
+    return type(weight) in (Tensor, nn.Parameter) and is_eager_cpu_floats(weight.detach())
 
 
 def is_plain_memory(x: Any, dtype: torch.dtype = torch.float32) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from tensorferry.runtime.cpu.observers import is_eager_cpu_floats
+from tensorferry.runtime.cpu.observers import is_eager_cpu_floats, is_eager_cpu_weight
 
 # oneDNN copies the weights in each call, and compiles for each size. That pays only within these bounds.
 _LEAST_ONEDNN_ROWS = 128
@@ -64,6 +64,5 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     # Newer versions of torch can round either kind of product to bfloat16 on request.
     kinds = (getattr(torch.backends.mkldnn, kind, None) for kind in ("conv", "matmul"))
     is_exact = all(getattr(kind, "fp32_precision", None) != "bf16" for kind in kinds)
-    is_plain = type(weight) in (Tensor, nn.Parameter) and is_eager_cpu_floats(weight.detach())
     fits = weight.shape[1:] == x.shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
-    return is_mkl_held_back() and is_exact and is_plain and fits
+    return is_mkl_held_back() and is_exact and is_eager_cpu_weight(weight) and fits

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -86,9 +87,10 @@ def max_pool_kernel(shape: Sequence[int], window: Window) -> Kernel | None:
     return CompiledKernel(library, "maximum", shape, (*shape[:2], *window.positions(shape[2:])), window)
 
 
+@lru_cache(256)
 def mean_kernel(shape: Sequence[int]) -> Kernel | None:
     library = kernel_library(torch.float32)
-    if library is None or not Window().fits(shape) or shape[1] < library.lanes:
+    if library is None or not Window().fits(shape) or not _suits_channel_kernel(library, shape[1], Window()):
         return None
     return CompiledKernel(library, "mean", shape, (*shape[:2], 1, 1), Window())
 

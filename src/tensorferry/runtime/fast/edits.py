@@ -33,9 +33,9 @@ class ConvertedCode:
     """The classes and functions of model.py and ops.py, as they were imported."""
 
     def __init__(self, model_class: type[nn.Module], model_globals: Mapping[str, Any]) -> None:
-        self._homes = (model_class.__module__, __name__)
+        homes = (model_class.__module__, __name__)
         defined = [item for item in (model_class, *model_globals.values(), *globals().values()) if type(item) is type]
-        self._classes = [kind for kind in defined if kind.__module__ in self._homes and issubclass(kind, nn.Module)]
+        self._classes = [kind for kind in defined if kind.__module__ in homes and issubclass(kind, nn.Module)]
         self.namespaces: list[Mapping[str, Any]] = [globals(), *map(vars, self._classes)]
         self._functions = self._current_functions()
 

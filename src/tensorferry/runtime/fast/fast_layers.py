@@ -197,7 +197,7 @@ def fast_max_pool(
 
 def mean_of_pixels(x: Tensor, keepdim: bool = False) -> Tensor:
     """As `x.mean((2, 3), keepdim)`."""
-    result = run_fast_kernel(lambda x, _: _ready_mean(x.shape) if _is_pixels(x) else None, x)
+    result = run_fast_kernel(lambda x, _: mean_kernel(x.shape) if _is_pixels(x) else None, x)
     return x.mean((2, 3), keepdim) if result is None else result if keepdim else result.flatten(1)
 
 
@@ -208,8 +208,3 @@ def _is_pixels(x: Tensor) -> bool:
 @lru_cache(256)
 def _ready_pool(shape: Sequence[int], kernel: Any, stride: Any, padding: Any) -> Kernel | None:
     return max_pool_kernel(shape, window_over(shape, kernel, stride, 1, padding))
-
-
-@lru_cache(256)
-def _ready_mean(shape: Sequence[int]) -> Kernel | None:
-    return mean_kernel(shape)
