@@ -11,6 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
+# glibc then fills new memory with junk, so a test that reads unset values fails every time.
+test: export MALLOC_PERTURB_ = 170
 test: .venv/.development
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not shared" $(TEST_FLAGS)
 

@@ -2,10 +2,14 @@ import itertools
 
 import numpy as np
 import tensorflow as tf
+import torch
 from support.op_harness import case, floats, normal, op_test
+
+from tensorferry.runtime.common.linear_algebra import cholesky
 
 FLAGS = list(itertools.product((True, False), repeat=2))
 SINGULAR = floats([[1, 2], [2, 4]])
+INDEFINITE_THEN_DEFINITE = floats([[[1, 2], [2, 1]], [[4, 99], [1, 3]]])
 
 
 def regular(*batch):
@@ -28,9 +32,18 @@ def eigenvector_sizes(x):
     return e, tf.abs(v)
 
 
+# Where it fails, TensorFlow leaves the upper triangle unset.
+def lower_cholesky(x):
+    return tf.linalg.band_part(tf.raw_ops.Cholesky(input=x), -1, 0)
+
+
+def test_a_cholesky_factor_is_triangular_even_where_it_fails():
+    assert cholesky(torch.from_numpy(INDEFINITE_THEN_DEFINITE))[:, 0, 1].tolist() == [0, 0]
+
+
 test_op = op_test(
     case("Cholesky", input=positive(2)),
-    case("Cholesky", input=floats([[[1, 2], [2, 1]], [[4, 99], [1, 3]]])),
+    case(lower_cholesky, x=INDEFINITE_THEN_DEFINITE),
     *(case(op, input=regular(2)) for op in ("MatrixDeterminant", "LogMatrixDeterminant", "MatrixInverse")),
     *(case(op, input=SINGULAR).but(gradient=False) for op in ("MatrixDeterminant", "LogMatrixDeterminant")),
     *(case(op, input=normal(2, 0, 0)) for op in ("MatrixDeterminant", "MatrixInverse", "Cholesky", "Lu")),
