@@ -6,6 +6,7 @@ The property tests and scripts/fuzz_records.py share these. Nothing here uses th
 import gzip
 import struct
 import zlib
+from itertools import pairwise
 from unittest import mock
 
 import google_crc32c
@@ -19,7 +20,7 @@ from tensorferry.records.decode.batches import BatchDecoder
 from tensorferry.records.engine.pipeline import Cut, decode, job_of
 from tensorferry.records.files import scanning
 from tensorferry.records.files.blocks import Block
-from tensorferry.records.files.gathering import Gathering
+from tensorferry.records.files.gathering import Gathering, Shelf
 from tensorferry.records.files.offsets import Offsets, _walk_headers
 from tensorferry.records.native import _core
 
@@ -286,15 +287,22 @@ def check_gathering(random, path, records, before):
     for edges in (known, _walk_headers(str(path), None)):
         found = Offsets([str(path)], [edges], [0])
         items = np.array([random.randrange(len(found)) for _ in range(random.randint(0, 2 * len(found)))], np.int64)
+        rows, stops = (
+            found.locate(items),
+            sorted({len(items), *random.sample(range(1, len(items) or 1), len(items) // 4)}),
+        )
+        spans = list(pairwise([0, *stops]))
+        gathering = Gathering(found, items, rows, _core.Pool(), [Shelf.of(rows[start:stop]) for start, stop in spans])
         try:
-            block = Gathering(found, items, found.locate(items), _core.Pool()).block(0, len(items))
+            shelved = [gathering.block(*span) for span in spans]
         except TruncatedError:
             assert edges is known and path.stat().st_size < len(before)
             continue
-        for index, item in enumerate(items):
+        singles = [block[index : index + 1] for block in shelved for index in range(len(block))]
+        for single, item in zip(singles, items, strict=True):
             stored = path.read_bytes()[edges[item] : edges[item + 1]]
             expected = [stored[12:-4]] if frame(stored[12:-4]) == stored else []
-            assert _core.payloads(block[index : index + 1].intact_part()[0]) == expected
+            assert _core.payloads(single.intact_part()[0]) == expected
 
 
 def check_damaged_file(random, path):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tensorferry import TensorferryError
 from tensorferry.records import FixedLen, RecordDataset, RecordError, RecordWriter, TruncatedError, VarLen
+from tensorferry.records.engine import global_order
 from tensorferry.records.engine.dealing import Deal
 from tensorferry.records.files import gathering
 from tensorferry.records.native import _core
@@ -316,6 +318,25 @@ def test_remote_shards_are_mixed_and_counted_only_for_ranks_that_wait(tmp_path):
         len(shuffled(folder, rank=0, world_size=7))
     ranks = [batch_ids(shuffled(folder, rank=rank, world_size=7, equal_steps=True)) for rank in range(7)]
     assert set(map(len, ranks)) == {9} and sorted(flat(flat(ranks))) == sorted(flat(batches))
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_scan_of_the_files_fills_most_of_the_bytes_and_no_more(tmp_path, monkeypatch, threads):
+    files, budget = write_numbered(tmp_path, [9000, 11_000]), 1 << 20
+    expected, buffers, held = ids(shuffled(files)), [], []
+    prepare = gathering.Gathering._prepare
+
+    def watched(self):
+        order = prepare(self)
+        buffers.extend(map(weakref.ref, self._buffers))
+        held.append(sum(len(buffer) for reference in buffers if (buffer := reference()) is not None))
+        return order
+
+    monkeypatch.setattr(gathering.Gathering, "_prepare", watched)
+    monkeypatch.setattr(global_order, "JOB_BYTES", 4096)
+    assert ids(shuffled(files, shuffle_bytes=budget, threads=threads)) == expected
+    cost = sum(path.stat().st_size for path in files) + len(expected) * gathering.ROW_COST
+    assert 2 < len(held) <= cost / (0.6 * budget) + 1 and max(held) <= budget
 
 
 def test_offsets_are_remembered_until_the_file_changes(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from tensorferry.records.engine.line import Line, Piece, batches_in, cut_of, who
 from tensorferry.records.engine.pipeline import JOB_BYTES, Cut, Job
 from tensorferry.records.engine.sharding import random_for
 from tensorferry.records.files.blocks import Block, joined_rows
-from tensorferry.records.files.gathering import ROW_COST, Gathering, gathering_of
+from tensorferry.records.files.gathering import ROW_COST, Gathering, Shelf, gathering_of
 from tensorferry.records.files.streams import FRAME_OVERHEAD, LocalFile
 from tensorferry.records.native import _core
 
@@ -27,6 +27,7 @@ _PLACES_AT_ONCE = 1 << 14
 _PLANNED_AT_ONCE = 4  # jobs
 _JOINED_WITHIN = 32 << 10  # If a gathering's records lie further apart than this, few of its reads can be joined.
 _SPARSE_BYTES = 8 << 20
+_SHELVES = 4
 _SAFELY = 0.8  # A reader's bytes are estimated from the mean record.
 
 
@@ -36,6 +37,7 @@ class _Located(NamedTuple):
     cuts: list[Cut]
     items: Items
     rows: NDArray[np.void]
+    frame_bytes: int
 
 
 class _Planned(NamedTuple):
@@ -44,6 +46,25 @@ class _Planned(NamedTuple):
     cuts: list[Cut]
     records: int
     fused: Callable[[], list[Part] | None] | None
+
+
+class _Run(NamedTuple):
+    """A gathering, and the jobs on each of its shelves."""
+
+    gathering: Gathering
+    shelves: list[list[_Planned]]
+
+    def reading_ahead(self, share: float) -> Callable[[], None] | None:
+        """A lone job is left to read its own."""
+        return partial(self.gathering.read, share) if share > 0 and sum(map(len, self.shelves)) > 1 else None
+
+
+class _Shelving(NamedTuple):
+    """The room on a shelf, and how many the first gathering fills, and each later one."""
+
+    room: int
+    first: int
+    later: int
 
 
 class GlobalOrder:
@@ -66,28 +87,36 @@ class GlobalOrder:
         at_once = max(min(self._decoder.batches_at_once(deal.size), JOB_BYTES // max(turn_bytes, 1)), 1)
         groups = filter(deal.total, (turns[start : start + at_once] for start in range(0, len(turns), at_once)))
         choose = self._by_tokens if self._corpus.recipe.packing else self._by_records
-        gatherings = self._gatherings(choose(deal, groups, done, batch_size), self._room(len(turns) * turn_bytes))
-        following = next(filter(None, gatherings), None)
+        runs = self._runs(choose(deal, groups, done, batch_size), self._shelving(len(turns) * turn_bytes))
+        following = next(filter(None, runs), None)
         while following:
-            (gathering, jobs), following = following, None
-            # The next gathering is prepared once none of the one before can still be under way. Planning holds up
-            # every thread, so it goes in small steps. The remaining jobs then read a share each.
-            waits, start = min(2 * threads, len(jobs) - 1), 0
+            (gathering, shelves), following = following, None
+            jobs = [job for shelf in shelves for job in shelf]
+            # The next gathering is planned when two shelves are left, and read when one is: each time, once no job of
+            # the shelf before can still be under way. Planning holds up every thread, so it goes in small steps.
+            plans_from, reads_from = (
+                min(sum(map(len, shelves[:-left])) + 2 * threads, len(jobs) - 1) for left in (2, 1)
+            )
+            start = 0
             for index, (cuts, count, fused) in enumerate(jobs):
-                if index >= waits and not following:
-                    steps = islice(gatherings, _PLANNED_AT_ONCE if index < len(jobs) - 1 else None)
-                    following, waits = next(filter(None, steps), None), index
-                share = (index + 1 - waits) / (len(jobs) - waits)
-                ahead = partial(following[0].read, share) if following and len(following[1]) > 1 else None
+                if index >= plans_from and not following:
+                    steps = islice(runs, _PLANNED_AT_ONCE if index < len(jobs) - 1 else None)
+                    following, reads_from = next(filter(None, steps), None), max(reads_from, index)
+                share = (index + 1 - reads_from) / (len(jobs) - reads_from)
+                ahead = following.reading_ahead(share) if following else None
                 yield Job(cuts, partial(_fetch, gathering, start, start + count, ahead), is_screened=False, fused=fused)
                 start += count
 
-    def _room(self, own_bytes: int) -> int:
-        """For one gathering. Two are held at once, unless one has all that is left to read."""
-        cost = (self._record_bytes + ROW_COST) / self._record_bytes
-        room = self._shuffle_bytes if own_bytes * cost < _SAFELY * self._shuffle_bytes else self._shuffle_bytes // 2
-        is_dense = self._offsets.total_bytes * (self._record_bytes + ROW_COST) <= room * _JOINED_WITHIN
-        return room if is_dense else min(room, _SPARSE_BYTES)
+    def _shelving(self, own_bytes: int) -> _Shelving:
+        """Where reads are joined, a gathering costs a scan of all the files, so it is as large as it can be."""
+        record_cost = self._record_bytes + ROW_COST
+        if own_bytes * record_cost < _SAFELY * self._shuffle_bytes * self._record_bytes:
+            shelving = _Shelving(self._shuffle_bytes, 1, 1)
+        else:
+            shelving = _Shelving(self._shuffle_bytes // _SHELVES, _SHELVES, _SHELVES - 1)
+        if self._offsets.total_bytes * record_cost <= shelving.room * shelving.later * _JOINED_WITHIN:
+            return shelving
+        return _Shelving(min(self._shuffle_bytes // 2, _SPARSE_BYTES), 1, 1)
 
     def _items_at(self, places: Items) -> Items:
         chosen = places if self._keys is None else _core.permute(places, self._count, self._keys)
@@ -99,7 +128,7 @@ class GlobalOrder:
             shifts = done + deal.starts(np.array(group)) - (np.cumsum(sizes) - sizes)
             cuts = [Cut(slip.rows, tag=slip) for size in sizes.tolist() for slip in batches_in(size, batch_size)]
             items = self._items_at(np.arange(sizes.sum()) + shifts.repeat(sizes))
-            yield _Located(cuts, items, self._offsets.locate(items))
+            yield self._locate(cuts, items)
 
     def _by_tokens(self, deal: Turns, groups: Iterator[range], done: int, batch_size: int) -> Iterator[_Located]:
         """Each reader adds up the lengths of all records, to find those that its own rows fall in."""
@@ -117,30 +146,39 @@ class GlobalOrder:
                     cuts.append(cut_of(pieces, slip))
                     taken += [piece.records for piece in pieces]
             items = np.concatenate(taken)
-            yield _Located(cuts, items, self._offsets.locate(items))
+            yield self._locate(cuts, items)
 
-    def _gatherings(self, located: Iterator[_Located], room: int) -> Iterator[tuple[Gathering, list[_Planned]] | None]:
-        """Runs of jobs that fit the room, and at least one. None is a chance to pause."""
-        run: list[_Located] = []
-        size = 0
+    def _runs(self, located: Iterator[_Located], shelving: _Shelving) -> Iterator[_Run | None]:
+        """As many jobs as fit the shelves, and at least one. None is a chance to pause."""
+        filled: list[list[_Located]] = []
+        free, on_shelf, in_all = shelving.first, 0, 0
         for job in located:
-            cost = int(job.rows["size"].sum()) + len(job.rows) * (FRAME_OVERHEAD + ROW_COST)
-            if run and size + cost > room:
-                yield self._gathering(run, room)
-                size = 0
-            run.append(job)
-            size += cost
+            cost = job.frame_bytes + len(job.rows) * ROW_COST
+            if not filled or on_shelf + cost > shelving.room:
+                if filled and (len(filled) == free or in_all + cost > free * shelving.room):
+                    yield self._run(filled, shelving.room)
+                    free, in_all = shelving.later, 0
+                filled.append([])
+                on_shelf = 0
+            filled[-1].append(job)
+            on_shelf, in_all = on_shelf + cost, in_all + cost
             yield None
-        if run:
-            yield self._gathering(run, room)
+        if filled:
+            yield self._run(filled, shelving.room)
 
-    def _gathering(self, run: list[_Located], room: int) -> tuple[Gathering, list[_Planned]]:
-        """Empties `run`, whose rows are then held only once."""
-        items, rows = np.concatenate([job.items for job in run]), joined_rows([job.rows for job in run])
-        jobs = [_Planned(job.cuts, len(job.items), self._fused(job)) for job in run]
-        run.clear()
+    def _run(self, filled: list[list[_Located]], room: int) -> _Run:
+        """Empties `filled`, whose rows are then held only once."""
+        items = np.concatenate([job.items for jobs in filled for job in jobs])
+        rows = joined_rows([job.rows for jobs in filled for job in jobs])
+        shelves = [Shelf(sum(len(job.rows) for job in jobs), sum(job.frame_bytes for job in jobs)) for jobs in filled]
+        planned = [[_Planned(job.cuts, len(job.rows), self._fused(job)) for job in jobs] for jobs in filled]
+        filled.clear()
         pool = self._windows if room > _SPARSE_BYTES else self._decoder.source.pool
-        return gathering_of(self._offsets, items, rows, pool, room), jobs
+        return _Run(gathering_of(self._offsets, items, rows, pool, shelves, room), planned)
+
+    def _locate(self, cuts: list[Cut], items: Items) -> _Located:
+        rows = self._offsets.locate(items)
+        return _Located(cuts, items, rows, Shelf.of(rows).frame_bytes)
 
     def _fused(self, job: _Located) -> Callable[[], list[Part] | None] | None:
         first, last = job.rows[0], job.rows[-1]

@@ -3,6 +3,8 @@
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from tensorferry.records.errors import TruncatedError
 from tensorferry.records.files.blocks import Block, framed
 from tensorferry.records.files.containers import open_container
 from tensorferry.records.files.offsets import Offsets
-from tensorferry.records.files.streams import FRAME_OVERHEAD
+from tensorferry.records.files.streams import FRAME_OVERHEAD, NO_BYTES
 from tensorferry.records.native import _core
 
 ROW_COST = 2 * _core.ROW.itemsize + 24  # a row and its copy while rows are joined, its item, and its place in the order
@@ -22,16 +24,34 @@ _PAGE = 4096
 _DAMAGED_FRAME = _core.frame(b"")[:-4] + bytes(4)  # Its checksum fails, so it is met as any damaged record is.
 
 
+class Shelf(NamedTuple):
+    """Successive rows that share a buffer. It is free once they have all been taken and decoded."""
+
+    records: int
+    frame_bytes: int
+
+    @classmethod
+    def of(cls, rows: NDArray[np.void]) -> "Shelf":
+        return cls(len(rows), int(rows["size"].sum()) + len(rows) * FRAME_OVERHEAD)
+
+
 class Gathering:
     """The more records it has, the closer they lie, and the more reads can be joined. Threads share the reading."""
 
     def __init__(
-        self, offsets: Offsets, items: NDArray[np.int64], rows: NDArray[np.void], pool: _core.Pool, room: int = 0
+        self,
+        offsets: Offsets,
+        items: NDArray[np.int64],
+        rows: NDArray[np.void],
+        pool: _core.Pool,
+        shelves: Sequence[Shelf] = (),
+        room: int = 0,
     ) -> None:
-        """It takes at least `room` bytes, so that all of one pass can reuse one another's memory."""
-        self._room = room
+        """Each shelf takes at least `room` bytes, so that all of one pass can reuse one another's memory."""
+        self._shelves, self._room = shelves or [Shelf.of(rows)], room
         self._offsets, self._items, self._rows, self._pool = offsets, items, rows, pool
-        self._size = int(rows["size"].sum()) + len(rows) * FRAME_OVERHEAD
+        self._untaken = [shelf.records for shelf in self._shelves]
+        self._stops = np.cumsum(self._untaken, dtype=np.int64)
         self._changes = threading.Condition()
         self._waiting: deque[NDArray[np.int64]] | None = None
         self._unfinished = 0
@@ -49,6 +69,7 @@ class Gathering:
                 self._changes.notify_all()
 
     def block(self, start: int, stop: int) -> Block:
+        """Of rows on one shelf, which can be taken only once."""
         self.read()
         with self._changes:
             self._changes.wait_for(lambda: not self._unfinished)
@@ -57,32 +78,39 @@ class Gathering:
         return self._block(start, stop)
 
     def _block(self, start: int, stop: int) -> Block:
-        return Block(self._data, self._rows[start:stop], self._offsets.paths)
+        shelf = int(self._stops.searchsorted(stop))
+        with self._changes:
+            data = self._buffers[shelf]
+            self._untaken[shelf] -= stop - start
+            if not self._untaken[shelf]:
+                self._buffers[shelf] = NO_BYTES
+        return Block(data, self._rows[start:stop], self._offsets.paths)
 
     def _claim(self, share: float) -> NDArray[np.int64] | None:
         with self._changes:
             if self._waiting is None:
-                self._waiting = deque(np.array_split(self._prepare(), max(round(self._size / _PORTION_BYTES), 1)))
+                size = sum(shelf.frame_bytes for shelf in self._shelves)
+                self._waiting = deque(np.array_split(self._prepare(), max(round(size / _PORTION_BYTES), 1)))
                 self._portions = self._unfinished = len(self._waiting)
             return self._waiting.popleft() if len(self._waiting) > (1 - share) * self._portions else None
 
     def _prepare(self) -> NDArray[np.int64]:
         """Make room, and return the order in which to read."""
-        self._data = self._pool.take(max(self._size + _PAGE, self._room))
+        self._buffers = [self._pool.take(max(shelf.frame_bytes + _PAGE, self._room)) for shelf in self._shelves]
         order = _sorting_order(self._items)
         # The kernel copies fastest to the same place in a page.
-        start = (int(self._rows["offset"][order[0]]) - self._data.ctypes.data) % _PAGE if len(order) else 0
-        _core.lay_out(self._rows, order, start)
+        start = (int(self._rows["offset"][order[0]]) - self._buffers[0].ctypes.data) % _PAGE if len(order) else 0
+        _core.lay_out(self._rows, order, self._stops, start)
         return order
 
     def _read_portion(self, order: NDArray[np.int64]) -> None:
-        if failure := _core.gather(self._data, self._rows, order, self._offsets.encoded_paths):
+        if failure := _core.gather(tuple(self._buffers), self._stops, self._rows, order, self._offsets.encoded_paths):
             file, errno = failure
             path, rows = self._offsets.paths[file], self._rows[order]
             if errno:
                 raise FormatError(f"{path} cannot be read: {os.strerror(errno)}.")
             is_gone = (rows["file"] == file) & (rows["offset"] + rows["size"] + FRAME_OVERHEAD > os.path.getsize(path))
-            place = Block(self._data, rows, self._offsets.paths).place(int(is_gone.argmax()))
+            place = Block(NO_BYTES, rows, self._offsets.paths).place(int(is_gone.argmax()))
             raise TruncatedError.at(place, "is gone: the file shrank after the data set was made")
 
 
@@ -100,13 +128,20 @@ class _ContainerGathering(Gathering):
                     self._frames[index] = _DAMAGED_FRAME if record is None else _core.frame(record)
 
     def _block(self, start: int, stop: int) -> Block:
-        return framed(self._frames[start:stop].tolist(), self._rows[start:stop], self._offsets.paths, verified=False)
+        frames = self._frames[start:stop].tolist()
+        self._frames[start:stop] = None
+        return framed(frames, self._rows[start:stop], self._offsets.paths, verified=False)
 
 
 def gathering_of(
-    offsets: Offsets, items: NDArray[np.int64], rows: NDArray[np.void], pool: _core.Pool, room: int = 0
+    offsets: Offsets,
+    items: NDArray[np.int64],
+    rows: NDArray[np.void],
+    pool: _core.Pool,
+    shelves: Sequence[Shelf] = (),
+    room: int = 0,
 ) -> Gathering:
-    return (_ContainerGathering if offsets.in_containers else Gathering)(offsets, items, rows, pool, room)
+    return (_ContainerGathering if offsets.in_containers else Gathering)(offsets, items, rows, pool, shelves, room)
 
 
 def _sorting_order(items: NDArray[np.int64]) -> NDArray[np.int64]:

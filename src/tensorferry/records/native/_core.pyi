@@ -105,11 +105,15 @@ def locate(
 ) -> NDArray[np.void]:
     """Rows without a `start`. File `f` has the items from `bases[f]` on, and in `edges` one offset more than items."""
 
-def lay_out(rows: NDArray[np.void], order: NDArray[np.int64], start: int) -> None:
-    """Set each row's `start`, so that the frames lie end to end in this order."""
+def lay_out(rows: NDArray[np.void], order: NDArray[np.int64], stops: NDArray[np.int64], start: int) -> None:
+    """Set each row's `start`, so that the frames lie end to end in this order. Each stop ends a shelf's rows."""
 
 def gather(
-    data: _Bytes, rows: NDArray[np.void], order: NDArray[np.int64], paths: list[bytes]
+    shelves: tuple[NDArray[np.uint8], ...],
+    stops: NDArray[np.int64],
+    rows: NDArray[np.void],
+    order: NDArray[np.int64],
+    paths: list[bytes],
 ) -> tuple[int, int] | None:
     """Read the frames of `rows[order]`, which are sorted by file and offset, joining reads that lie close.
 

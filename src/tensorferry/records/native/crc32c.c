@@ -110,11 +110,14 @@ HARDWARE static uint32_t crc32c_hardware(uint32_t state, const uint8_t *data, si
 #ifdef __x86_64__
 /* Carry-less multiplication has its own part of the processor, so it can take half of the input at no cost. It folds
    96 bytes onto the next 96 in a way that keeps their CRC, until only 96 are left. */
-#define FOLDING __attribute__((target("sse4.2,crc32,avx2,vpclmulqdq")))
+#define FOLDING __attribute__((target("sse4.2,crc32,avx2,pclmul,vpclmulqdq")))
 #define FOLD_SIZE 96
 #define CACHE_LINE 64
 
+#define MOST_WORDS 84 /* in a lane that is cut to fit */
+
 static uint64_t fold_factors[2], line_factors[2];
+static uint32_t word_factors[2 * MOST_WORDS + 1]; /* Each moves a CRC past that many words of zeros. */
 
 static uint32_t power_of_x(int exponent) {
     uint32_t power = 0x80000000u;
@@ -125,6 +128,35 @@ static uint32_t power_of_x(int exponent) {
 static void fill_factors(uint64_t factors[2], int distance) {
     factors[0] = power_of_x(8 * distance + 31);
     factors[1] = power_of_x(8 * distance - 33);
+}
+
+static void fill_word_factors(void) {
+    for (int words = 1; words <= 2 * MOST_WORDS; words++) {
+        word_factors[words] = words == 1 ? power_of_x(31) : word_factors[words - 1];
+        for (int bit = 0; words > 1 && bit < 64; bit++) word_factors[words] = times_x(word_factors[words]);
+    }
+}
+
+FOLDING INLINE uint64_t pass_words(uint64_t crc, size_t words) {
+    __m128i product = _mm_clmulepi64_si128(_mm_cvtsi32_si128((int)crc), _mm_cvtsi32_si128((int)word_factors[words]), 0);
+    return ADD_WORD(0, (uint64_t)_mm_cvtsi128_si64(product));
+}
+
+/* With a multiplication, lanes of any length can be joined. A short record then takes one round, and not several. */
+FOLDING INLINE uint32_t finish_in_fitted_lanes(uint64_t crc, const uint8_t *data, size_t size) {
+    while (size >= 3 * 32) {
+        size_t words = size / 24 < MOST_WORDS ? size / 24 : MOST_WORDS, lane = 8 * words;
+        uint64_t second = 0, third = 0;
+        for (size_t i = 0; words == MOST_WORDS && i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
+        for (size_t i = 0; i < lane; i += 8) {
+            crc = ADD_WORD(crc, load64(data + i));
+            second = ADD_WORD(second, load64(data + lane + i));
+            third = ADD_WORD(third, load64(data + 2 * lane + i));
+        }
+        crc = pass_words(crc, 2 * words) ^ pass_words(second, words) ^ third;
+        data += 3 * lane, size -= 3 * lane;
+    }
+    return finish_in_lanes(crc, data, size);
 }
 
 FOLDING INLINE __m256i fold(__m256i sum, __m256i factors, const uint8_t *next) {
@@ -155,7 +187,7 @@ FOLDING static uint32_t crc32c_folding(uint32_t state, const uint8_t *data, size
         crc = pass_lane(0, pass_lane(0, crc) ^ second) ^ third;
         crc = pass_lane(0, pass_lane(0, pass_lane(0, crc))) ^ folded;
     }
-    return finish_in_lanes(crc, data, size);
+    return finish_in_fitted_lanes(crc, data, size);
 }
 
 /* The stores bypass the cache, where they would first load each line and then push the input out. They drain to
@@ -222,6 +254,7 @@ const char *choose_crc32c(bool portable) {
         if (find_instructions().vpclmulqdq) {
             fill_factors(fold_factors, FOLD_SIZE);
             fill_factors(line_factors, CACHE_LINE);
+            fill_word_factors();
             extend_crc32c = crc32c_folding;
             return "vpclmulqdq";
         }

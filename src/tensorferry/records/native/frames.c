@@ -52,7 +52,8 @@ static Run run_from(const Gather *gather, size_t first) {
         const Row *row = row_at(gather, run.stop);
         if (run.stop + 8 < gather->count) prefetch(row_at(gather, run.stop + 8), 0);
         int64_t to = row->offset + row->size + FRAME_OVERHEAD;
-        bool has_gaps = run.has_gaps || row->offset != run.to || row->start - head->start != row->offset - run.from;
+        uintptr_t distance = (uintptr_t)gather->frames[run.stop] - (uintptr_t)gather->frames[first];
+        bool has_gaps = run.has_gaps || row->offset != run.to || distance != (uintptr_t)(row->offset - run.from);
         if (row->file != run.file || row->offset < run.from || to < run.to || row->offset - run.to > WIDEST_GAP) break;
         if (has_gaps && to - run.from > SCRATCH_SIZE) break;
         run.to = to, run.has_gaps = has_gaps;
@@ -91,7 +92,7 @@ static size_t read_cached(int descriptor, uint8_t *out, size_t size, int64_t off
 static int read_run(const Gather *gather, int descriptor, Run run, bool *announced) {
     /* On AMD processors the kernel copies three times as slowly to an address just past its source's. */
     uint8_t *out = gather->scratch + (PAGE - (uintptr_t)gather->scratch % PAGE) + run.from % PAGE;
-    if (!run.has_gaps) out = gather->data + row_at(gather, run.first)->start - HEADER_SIZE;
+    if (!run.has_gaps) out = gather->frames[run.first];
     size_t size = (size_t)(run.to - run.from), done = *announced ? 0 : read_cached(descriptor, out, size, run.from);
     if (done < size && !*announced) announce_runs(gather, run.first), *announced = true;
     while (done < size) {
@@ -102,7 +103,7 @@ static int read_run(const Gather *gather, int descriptor, Run run, bool *announc
     for (size_t i = run.first; i < run.stop; i++) {
         const Row *row = row_at(gather, i);
         const uint8_t *frame = out + (row->offset - run.from);
-        uint8_t *payload = gather->data + row->start;
+        uint8_t *payload = gather->frames[i] + HEADER_SIZE;
         if (run.has_gaps) memcpy(payload - HEADER_SIZE, frame, (size_t)row->size + FRAME_OVERHEAD);
         if (UNLIKELY(load64(frame) != (uint64_t)row->size || !header_is_intact(frame))) {
             uint32_t failing = ~masked_crc32c(payload, (size_t)row->size);

@@ -26,13 +26,13 @@ typedef struct {
     const int64_t *order; /* indexes of rows, by file and offset */
     size_t count;
     const char *const *paths;
-    uint8_t *data;
+    uint8_t *const *frames; /* where each goes, in that order */
     uint8_t *scratch; /* SCRATCH_SIZE + 2 * PAGE bytes */
 } Gather;
 
 enum { ENDS_EARLY = -1 };
 
-/* Read each row's frame to its `start` in `data`. A frame whose header is not the one expected gets a checksum that
+/* Read each row's frame to its place. A frame whose header is not the one expected gets a checksum that
    fails. Returns 0, or else an errno or ENDS_EARLY, with the file in `*failed_file`. */
 int gather_frames(const Gather *gather, int64_t *failed_file);
 

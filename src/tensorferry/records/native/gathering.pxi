@@ -8,6 +8,7 @@ cdef enum:
     FEISTEL_ROUNDS = 4
     CELLS_AT_ONCE = 64
     EDGES_AHEAD = 16
+    ROWS_AHEAD = 32
 
 
 cdef inline uint64_t scaled_hash(uint64_t value, uint64_t limit) noexcept nogil:
@@ -78,34 +79,58 @@ def locate(const int64_t[::1] items, const int64_t[::1] bases, const int64_t[::1
     return result
 
 
-def lay_out(cnp.ndarray row_array not None, const int64_t[::1] order, int64_t start):
+cdef inline Py_ssize_t shelf_of(int64_t index, const int64_t *stops, Py_ssize_t shelves) noexcept nogil:
+    cdef Py_ssize_t shelf = 0, i
+    for i in range(shelves - 1):
+        shelf += index >= stops[i]
+    return shelf
+
+
+def lay_out(cnp.ndarray row_array not None, const int64_t[::1] order, const int64_t[::1] stops, int64_t start):
     cdef Row *rows = rows_in(row_array, order)
-    cdef Py_ssize_t i
+    cdef int64_t[::1] filled = np.full(max(stops.shape[0], 1), start, np.int64)
+    cdef Py_ssize_t i, shelf
     with nogil:
         for i in range(order.shape[0]):
-            rows[order[i]].start = start + HEADER_SIZE
-            start += rows[order[i]].size + FRAME_OVERHEAD
+            if i + ROWS_AHEAD < order.shape[0]:
+                prefetch(&rows[order[i + ROWS_AHEAD]], 0)
+            shelf = shelf_of(order[i], &stops[0], stops.shape[0])
+            rows[order[i]].start = filled[shelf] + HEADER_SIZE
+            filled[shelf] += rows[order[i]].size + FRAME_OVERHEAD
 
 
-def gather(uint8_t[::1] data, cnp.ndarray row_array not None, const int64_t[::1] order, list paths not None):
+def gather(tuple shelves not None, const int64_t[::1] stops, cnp.ndarray row_array not None, const int64_t[::1] order, list paths not None):
     cdef const Row *rows = rows_in(row_array, order)
     cdef cnp.ndarray scratch = new_array(SCRATCH_SIZE + 2 * PAGE, cnp.NPY_UINT8)
-    cdef cnp.ndarray names = new_array(len(paths), cnp.NPY_INTP)
+    cdef cnp.ndarray names = new_array(len(paths), cnp.NPY_INTP), targets = new_array(order.shape[0], cnp.NPY_INTP)
+    cdef cnp.ndarray extents = new_array(len(shelves) * sizeof(Span), cnp.NPY_UINT8), data
     cdef const char **pointers = <const char **>cnp.PyArray_DATA(names)
+    cdef uint8_t **frames = <uint8_t **>cnp.PyArray_DATA(targets)
+    cdef Span *spans = <Span *>cnp.PyArray_DATA(extents)
     cdef Py_ssize_t i, files = len(paths)
     cdef int64_t file = 0
     cdef int failure = 0
     cdef Row row
+    cdef Span shelf
     if not order.shape[0]:
         return None
+    if not 0 < len(shelves) == stops.shape[0]:
+        raise ValueError("Each shelf needs a stop.")
+    for i, data in enumerate(shelves):
+        if data is None or not cnp.PyArray_ISCARRAY(data):
+            raise ValueError("A shelf must be contiguous.")
+        spans[i] = span_of_array(data)
     for i in range(files):
         pointers[i] = <const char *>span_of(paths[i]).at
-    cdef Gather job = Gather(rows, &order[0], order.shape[0], pointers, &data[0], <uint8_t *>cnp.PyArray_DATA(scratch))
+    cdef Gather job = Gather(rows, &order[0], order.shape[0], pointers, frames, <uint8_t *>cnp.PyArray_DATA(scratch))
     with nogil:
         for i in range(order.shape[0]):
-            row = rows[order[i]]
-            if not (lies_inside(row, data.shape[0]) and 0 <= row.file < files and 0 <= row.offset < 1LL << 62):
+            if i + ROWS_AHEAD < order.shape[0]:
+                prefetch(&rows[order[i + ROWS_AHEAD]], 0)
+            row, shelf = rows[order[i]], spans[shelf_of(order[i], &stops[0], stops.shape[0])]
+            if not (lies_inside(row, span_size(shelf)) and 0 <= row.file < files and 0 <= row.offset < 1LL << 62):
                 raise ValueError("A row lies outside its block or the files.")
+            frames[i] = <uint8_t *>shelf.at + row.start - HEADER_SIZE
         failure = gather_frames(&job, &file)
     return (file, max(failure, 0)) if failure else None
 

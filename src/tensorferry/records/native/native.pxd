@@ -52,7 +52,7 @@ cdef extern from "frames.h" nogil:
         const int64_t *order
         size_t count
         const char **paths
-        uint8_t *data
+        uint8_t **frames
         uint8_t *scratch
 
     bint header_is_intact(const uint8_t *frame)

@@ -17,7 +17,7 @@ INLINE Instructions find_instructions(void) {
     __get_cpuid_count(7, 0, &a, &b, &c, &d);
     if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     bool avx2 = (saved & 6) == 6 && b & bit_AVX2; /* The system must save the wide registers too. */
-    return (Instructions){basic & bit_SSE4_2, avx2, b & bit_BMI2, avx2 && c & bit_VPCLMULQDQ};
+    return (Instructions){basic & bit_SSE4_2, avx2, b & bit_BMI2, avx2 && basic & bit_PCLMUL && c & bit_VPCLMULQDQ};
 }
 
 #endif

@@ -104,7 +104,7 @@ class IndexedDataset(Dataset[dict[str, Any]]):
         return operator.index(number) % len(self)
 
     def _fetch(self, rows: NDArray[np.void]) -> Block:
-        _core.lay_out(rows, np.arange(len(rows)), 0)
+        _core.lay_out(rows, np.arange(len(rows)), np.array([len(rows)]), 0)
         block = Block(np.zeros(rows["size"].sum() + len(rows) * FRAME_OVERHEAD, np.uint8), rows, self._paths)
         for file, run in groupby(range(len(rows)), key=lambda index: rows["file"][index]):
             self._files[file].fill([(int(rows["offset"][index]), _frame(block, index)) for index in run])
