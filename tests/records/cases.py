@@ -292,7 +292,9 @@ def check_gathering(random, path, records, before):
             sorted({len(items), *random.sample(range(1, len(items) or 1), len(items) // 4)}),
         )
         spans = list(pairwise([0, *stops]))
-        gathering = Gathering(found, items, rows, _core.Pool(), [Shelf.of(rows[start:stop]) for start, stop in spans])
+        gathering = Gathering(
+            found, items.copy(), rows, _core.Pool(), [Shelf.of(rows[start:stop]) for start, stop in spans]
+        )
         try:
             shelved = [gathering.block(*span) for span in spans]
         except TruncatedError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from tensorferry.records.decode.batches import BatchDecoder
 from tensorferry.records.decode.parts import Part
+from tensorferry.records.decode.rows import pooled_array
 from tensorferry.records.engine.corpus import Corpus
 from tensorferry.records.engine.dealing import Turns
 from tensorferry.records.engine.line import Line, Piece, batches_in, cut_of, whole_spans
 from tensorferry.records.engine.pipeline import JOB_BYTES, Cut, Job
 from tensorferry.records.engine.sharding import random_for
-from tensorferry.records.files.blocks import Block, joined_rows
+from tensorferry.records.files.blocks import Block
 from tensorferry.records.files.gathering import ROW_COST, Gathering, Shelf, gathering_of
 from tensorferry.records.files.streams import FRAME_OVERHEAD, LocalFile
 from tensorferry.records.native import _core
@@ -31,12 +32,11 @@ _SHELVES = 4
 _SAFELY = 0.8  # A reader's bytes are estimated from the mean record.
 
 
-class _Located(NamedTuple):
+class _Chosen(NamedTuple):
     """The records of one job."""
 
     cuts: list[Cut]
     items: Items
-    rows: NDArray[np.void]
     frame_bytes: int
 
 
@@ -44,7 +44,7 @@ class _Planned(NamedTuple):
     """A job, once its rows have gone to a gathering."""
 
     cuts: list[Cut]
-    records: int
+    span: slice
     fused: Callable[[], list[Part] | None] | None
 
 
@@ -97,23 +97,22 @@ class GlobalOrder:
             plans_from, reads_from = (
                 min(sum(map(len, shelves[:-left])) + 2 * threads, len(jobs) - 1) for left in (2, 1)
             )
-            start = 0
-            for index, (cuts, count, fused) in enumerate(jobs):
+            for index, (cuts, span, fused) in enumerate(jobs):
                 if index >= plans_from and not following:
                     steps = islice(runs, _PLANNED_AT_ONCE if index < len(jobs) - 1 else None)
                     following, reads_from = next(filter(None, steps), None), max(reads_from, index)
                 share = (index + 1 - reads_from) / (len(jobs) - reads_from)
                 ahead = following.reading_ahead(share) if following else None
-                yield Job(cuts, partial(_fetch, gathering, start, start + count, ahead), is_screened=False, fused=fused)
-                start += count
+                yield Job(cuts, partial(_fetch, gathering, span, ahead), is_screened=False, fused=fused)
 
     def _shelving(self, own_bytes: int) -> _Shelving:
         """Where reads are joined, a gathering costs a scan of all the files, so it is as large as it can be."""
         record_cost = self._record_bytes + ROW_COST
         if own_bytes * record_cost < _SAFELY * self._shuffle_bytes * self._record_bytes:
             shelving = _Shelving(self._shuffle_bytes, 1, 1)
-        else:
-            shelving = _Shelving(self._shuffle_bytes // _SHELVES, _SHELVES, _SHELVES - 1)
+        else:  # The jobs under way would hold on to shelves that are hardly larger than they.
+            count = _SHELVES if self._shuffle_bytes > _SHELVES * 2 * JOB_BYTES else 2
+            shelving = _Shelving(self._shuffle_bytes // count, count, count - 1)
         if self._offsets.total_bytes * record_cost <= shelving.room * shelving.later * _JOINED_WITHIN:
             return shelving
         return _Shelving(min(self._shuffle_bytes // 2, _SPARSE_BYTES), 1, 1)
@@ -122,15 +121,15 @@ class GlobalOrder:
         chosen = places if self._keys is None else _core.permute(places, self._count, self._keys)
         return chosen if self._kept is None else self._kept[chosen].astype(np.int64)
 
-    def _by_records(self, deal: Turns, groups: Iterator[range], done: int, batch_size: int) -> Iterator[_Located]:
+    def _by_records(self, deal: Turns, groups: Iterator[range], done: int, batch_size: int) -> Iterator[_Chosen]:
         for group in groups:
             sizes = np.array(list(map(deal.rows_in, group)))
             shifts = done + deal.starts(np.array(group)) - (np.cumsum(sizes) - sizes)
             cuts = [Cut(slip.rows, tag=slip) for size in sizes.tolist() for slip in batches_in(size, batch_size)]
             items = self._items_at(np.arange(sizes.sum()) + shifts.repeat(sizes))
-            yield self._locate(cuts, items)
+            yield self._chosen(cuts, items)
 
-    def _by_tokens(self, deal: Turns, groups: Iterator[range], done: int, batch_size: int) -> Iterator[_Located]:
+    def _by_tokens(self, deal: Turns, groups: Iterator[range], done: int, batch_size: int) -> Iterator[_Chosen]:
         """Each reader adds up the lengths of all records, to find those that its own rows fall in."""
         starts = range(0, self._count, _PLACES_AT_ONCE)
         runs = (self._items_at(np.arange(start, min(start + _PLACES_AT_ONCE, self._count))) for start in starts)
@@ -146,14 +145,14 @@ class GlobalOrder:
                     cuts.append(cut_of(pieces, slip))
                     taken += [piece.records for piece in pieces]
             items = np.concatenate(taken)
-            yield self._locate(cuts, items)
+            yield self._chosen(cuts, items)
 
-    def _runs(self, located: Iterator[_Located], shelving: _Shelving) -> Iterator[_Run | None]:
+    def _runs(self, chosen: Iterator[_Chosen], shelving: _Shelving) -> Iterator[_Run | None]:
         """As many jobs as fit the shelves, and at least one. None is a chance to pause."""
-        filled: list[list[_Located]] = []
+        filled: list[list[_Chosen]] = []
         free, on_shelf, in_all = shelving.first, 0, 0
-        for job in located:
-            cost = job.frame_bytes + len(job.rows) * ROW_COST
+        for job in chosen:
+            cost = job.frame_bytes + len(job.items) * ROW_COST
             if not filled or on_shelf + cost > shelving.room:
                 if filled and (len(filled) == free or in_all + cost > free * shelving.room):
                     yield self._run(filled, shelving.room)
@@ -166,27 +165,31 @@ class GlobalOrder:
         if filled:
             yield self._run(filled, shelving.room)
 
-    def _run(self, filled: list[list[_Located]], room: int) -> _Run:
-        """Empties `filled`, whose rows are then held only once."""
-        items = np.concatenate([job.items for jobs in filled for job in jobs])
-        rows = joined_rows([job.rows for jobs in filled for job in jobs])
-        shelves = [Shelf(sum(len(job.rows) for job in jobs), sum(job.frame_bytes for job in jobs)) for jobs in filled]
-        planned = [[_Planned(job.cuts, len(job.rows), self._fused(job)) for job in jobs] for jobs in filled]
+    def _run(self, filled: list[list[_Chosen]], room: int) -> _Run:
+        """Empties `filled`. The arrays are pooled, since any thread may plan, and glibc keeps what each frees apart."""
+        pool, parts = self._decoder.source.pool, [job.items for jobs in filled for job in jobs]
+        items = np.concatenate(parts, out=pooled_array(pool, [sum(map(len, parts))], parts[0].dtype))
+        rows = self._offsets.locate(items, pool)
+        shelves = [Shelf(sum(len(job.items) for job in jobs), sum(job.frame_bytes for job in jobs)) for jobs in filled]
+        spans = starmap(slice, pairwise([0, *accumulate(map(len, parts))]))
+        planned = [[self._planned(job.cuts, next(spans), rows) for job in jobs] for jobs in filled]
         filled.clear()
-        pool = self._windows if room > _SPARSE_BYTES else self._decoder.source.pool
-        return _Run(gathering_of(self._offsets, items, rows, pool, shelves, room), planned)
+        shelf_pool = self._windows if room > _SPARSE_BYTES else pool
+        return _Run(gathering_of(self._offsets, items, rows, shelf_pool, shelves, room), planned)
 
-    def _locate(self, cuts: list[Cut], items: Items) -> _Located:
-        rows = self._offsets.locate(items)
-        return _Located(cuts, items, rows, Shelf.of(rows).frame_bytes)
+    def _chosen(self, cuts: list[Cut], items: Items) -> _Chosen:
+        return _Chosen(cuts, items, Shelf.of(self._offsets.locate(items)).frame_bytes)
 
-    def _fused(self, job: _Located) -> Callable[[], list[Part] | None] | None:
-        first, last = job.rows[0], job.rows[-1]
-        is_stretch = first["file"] == last["file"] and last["number"] - first["number"] == len(job.rows) - 1
-        if self._keys is not None or not is_stretch or not self._decoder.is_dense_floats or self._offsets.in_containers:
+    def _planned(self, cuts: list[Cut], span: slice, rows: NDArray[np.void]) -> _Planned:
+        is_fusable = self._keys is None and self._decoder.is_dense_floats and not self._offsets.in_containers
+        return _Planned(cuts, span, self._fused(cuts, rows[span]) if is_fusable else None)
+
+    def _fused(self, cuts: list[Cut], rows: NDArray[np.void]) -> Callable[[], list[Part] | None] | None:
+        first, last = rows[0], rows[-1]
+        if first["file"] != last["file"] or last["number"] - first["number"] != len(rows) - 1:
             return None
         stop = int(last["offset"] + last["size"]) + FRAME_OVERHEAD
-        return partial(self._parse_stretch, int(first["file"]), int(first["offset"]), stop, job.cuts)
+        return partial(self._parse_stretch, int(first["file"]), int(first["offset"]), stop, cuts)
 
     def _parse_stretch(self, file: int, start: int, stop: int, cuts: Sequence[Cut]) -> list[Part] | None:
         edges = [0, *accumulate(cut.records for cut in cuts)]
@@ -195,8 +198,8 @@ class GlobalOrder:
         return self._decoder.cut(flats, edges[-1], edges) if found == [start, stop, edges[-1]] else None
 
 
-def _fetch(gathering: Gathering, start: int, stop: int, read_ahead: Callable[[], None] | None) -> list[Block]:
-    block = gathering.block(start, stop)
+def _fetch(gathering: Gathering, span: slice, read_ahead: Callable[[], None] | None) -> list[Block]:
+    block = gathering.block(span.start, span.stop)
     if read_ahead:
         read_ahead()
     return [block]

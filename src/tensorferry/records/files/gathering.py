@@ -17,7 +17,7 @@ from tensorferry.records.files.offsets import Offsets
 from tensorferry.records.files.streams import FRAME_OVERHEAD, NO_BYTES
 from tensorferry.records.native import _core
 
-ROW_COST = 2 * _core.ROW.itemsize + 24  # a row and its copy while rows are joined, its item, and its place in the order
+ROW_COST = 2 * _core.ROW.itemsize + 64  # A row and one of the next gathering, their items, and the sorting of those
 
 _PORTION_BYTES = 4 << 20
 _PAGE = 4096
@@ -47,7 +47,7 @@ class Gathering:
         shelves: Sequence[Shelf] = (),
         room: int = 0,
     ) -> None:
-        """Each shelf takes at least `room` bytes, so that all of one pass can reuse one another's memory."""
+        """It overwrites `items`. Each shelf takes at least `room` bytes, so that all can reuse one another's memory."""
         self._shelves, self._room = shelves or [Shelf.of(rows)], room
         self._offsets, self._items, self._rows, self._pool = offsets, items, rows, pool
         self._untaken = [shelf.records for shelf in self._shelves]
@@ -145,10 +145,12 @@ def gathering_of(
 
 
 def _sorting_order(items: NDArray[np.int64]) -> NDArray[np.int64]:
-    """As `argsort`. Sorting values that carry their places in their low bits is several times as fast."""
+    """As `argsort`, in place. Sorting values that carry their places in their low bits is several times as fast."""
     bits = len(items).bit_length()
     if int(items.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(items)
-    keys = items << bits | np.arange(len(items))
-    keys.sort()
-    return keys & ((1 << bits) - 1)
+    items <<= bits
+    items |= np.arange(len(items))
+    items.sort()
+    items &= (1 << bits) - 1
+    return items

@@ -39,8 +39,8 @@ class Offsets:
     def __len__(self) -> int:
         return int(self._bases[-1])
 
-    def locate(self, items: NDArray[np.int64]) -> NDArray[np.void]:
-        return _core.locate(items, self._bases, self._first_numbers, self._edges)
+    def locate(self, items: NDArray[np.int64], pool: _core.Pool | None = None) -> NDArray[np.void]:
+        return _core.locate(items, self._bases, self._first_numbers, self._edges, pool)
 
 
 def read_edges(path: str, progress: Progress | None = None) -> Edges:

@@ -101,7 +101,11 @@ def permute(places: NDArray[np.int64], count: int, keys: NDArray[np.uint64]) -> 
     """
 
 def locate(
-    items: NDArray[np.int64], bases: NDArray[np.int64], first_numbers: NDArray[np.int64], edges: NDArray[Any]
+    items: NDArray[np.int64],
+    bases: NDArray[np.int64],
+    first_numbers: NDArray[np.int64],
+    edges: NDArray[Any],
+    pool: Pool | None = None,
 ) -> NDArray[np.void]:
     """Rows without a `start`. File `f` has the items from `bases[f]` on, and in `edges` one offset more than items."""
 

@@ -55,11 +55,12 @@ def permute(const int64_t[::1] places, uint64_t count, const uint64_t[::1] keys)
     return result
 
 
-def locate(const int64_t[::1] items, const int64_t[::1] bases, const int64_t[::1] first_numbers, const Edge[::1] edges):
+def locate(const int64_t[::1] items, const int64_t[::1] bases, const int64_t[::1] first_numbers, const Edge[::1] edges, Pool pool=None):
     cdef Py_ssize_t files = bases.shape[0] - 1, i, file, span
     if files < 0 or first_numbers.shape[0] != files or bases[0] or edges.shape[0] != bases[files] + files:
         raise ValueError("The arrays do not belong together.")
-    cdef cnp.ndarray result = np.empty(items.shape[0], ROW)
+    cdef size_t room = items.shape[0] * sizeof(Row)
+    cdef cnp.ndarray result = np.empty(items.shape[0], ROW) if pool is None else pool.take(room).view(ROW)
     cdef Row *rows = <Row *>cnp.PyArray_DATA(result)
     cdef int64_t item, offset, size
     with nogil:
