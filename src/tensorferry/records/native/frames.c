@@ -13,6 +13,7 @@
 
 /* A system call costs about as much as copying this many bytes out of the page cache. */
 #define WIDEST_GAP 6144
+#define AHEAD 2048
 #define LARGE_FRAME (16 << 10)
 
 size_t walk_headers(int descriptor, int64_t file_size, int64_t *offset, int64_t *ends, size_t room, uint8_t *scratch) {
@@ -36,26 +37,23 @@ size_t walk_headers(int descriptor, int64_t file_size, int64_t *offset, int64_t 
     return count;
 }
 
-/* Rows that one read serves. Without gaps it goes straight to its place. */
+/* Frames that one read serves. Without gaps it goes straight to its place. */
 typedef struct {
     size_t first, stop;
     int64_t file, from, to;
     bool has_gaps;
 } Run;
 
-INLINE const Row *row_at(const Gather *gather, size_t i) { return &gather->rows[gather->order[i]]; }
-
 static Run run_from(const Gather *gather, size_t first) {
-    const Row *head = row_at(gather, first);
-    Run run = {first, first + 1, head->file, head->offset, head->offset + head->size + FRAME_OVERHEAD, false};
+    const Wanted *head = &gather->frames[first];
+    Run run = {first, first + 1, head->file, head->offset, head->offset + head->size, false};
     for (; run.stop < gather->count; run.stop++) {
-        const Row *row = row_at(gather, run.stop);
-        if (run.stop + 8 < gather->count) prefetch(row_at(gather, run.stop + 8), 0);
-        int64_t to = row->offset + row->size + FRAME_OVERHEAD;
-        uintptr_t distance = (uintptr_t)gather->frames[run.stop] - (uintptr_t)gather->frames[first];
-        bool has_gaps = run.has_gaps || row->offset != run.to || distance != (uintptr_t)(row->offset - run.from);
-        if (row->file != run.file || row->offset < run.from || to < run.to || row->offset - run.to > WIDEST_GAP) break;
-        if (has_gaps && to - run.from > SCRATCH_SIZE) break;
+        const Wanted *next = &gather->frames[run.stop];
+        int64_t to = next->offset + next->size;
+        uintptr_t distance = (uintptr_t)next->target - (uintptr_t)head->target;
+        bool has_gaps = run.has_gaps || next->offset != run.to || distance != (uintptr_t)(next->offset - run.from);
+        if (next->file != run.file || next->offset < run.from || to < run.to) break;
+        if (next->offset - run.to > WIDEST_GAP || (has_gaps && to - run.from > SCRATCH_SIZE)) break;
         run.to = to, run.has_gaps = has_gaps;
     }
     return run;
@@ -65,10 +63,10 @@ static Run run_from(const Gather *gather, size_t first) {
 static void announce_runs(const Gather *gather, size_t first) {
 #ifdef POSIX_FADV_WILLNEED
     while (first < gather->count) {
-        int64_t file = row_at(gather, first)->file;
+        int64_t file = gather->frames[first].file;
         int descriptor = open_to_read(gather->paths[file]);
         if (descriptor < 0) return;
-        while (first < gather->count && row_at(gather, first)->file == file) {
+        while (first < gather->count && gather->frames[first].file == file) {
             Run run = run_from(gather, first);
             posix_fadvise(descriptor, run.from, run.to - run.from, POSIX_FADV_WILLNEED);
             first = run.stop;
@@ -92,7 +90,7 @@ static size_t read_cached(int descriptor, uint8_t *out, size_t size, int64_t off
 static int read_run(const Gather *gather, int descriptor, Run run, bool *announced) {
     /* On AMD processors the kernel copies three times as slowly to an address just past its source's. */
     uint8_t *out = gather->scratch + (PAGE - (uintptr_t)gather->scratch % PAGE) + run.from % PAGE;
-    if (!run.has_gaps) out = gather->frames[run.first];
+    if (!run.has_gaps) out = gather->frames[run.first].target;
     size_t size = (size_t)(run.to - run.from), done = *announced ? 0 : read_cached(descriptor, out, size, run.from);
     if (done < size && !*announced) announce_runs(gather, run.first), *announced = true;
     while (done < size) {
@@ -101,13 +99,18 @@ static int read_run(const Gather *gather, int descriptor, Run run, bool *announc
         done += (size_t)got;
     }
     for (size_t i = run.first; i < run.stop; i++) {
-        const Row *row = row_at(gather, i);
-        const uint8_t *frame = out + (row->offset - run.from);
-        uint8_t *payload = gather->frames[i] + HEADER_SIZE;
-        if (run.has_gaps) memcpy(payload - HEADER_SIZE, frame, (size_t)row->size + FRAME_OVERHEAD);
-        if (UNLIKELY(load64(frame) != (uint64_t)row->size || !header_is_intact(frame))) {
-            uint32_t failing = ~masked_crc32c(payload, (size_t)row->size);
-            memcpy(payload + row->size, &failing, sizeof failing);
+        const Wanted *wanted = &gather->frames[i];
+        const uint8_t *frame = out + (wanted->offset - run.from);
+        size_t payload_size = (size_t)wanted->size - FRAME_OVERHEAD;
+        if (run.has_gaps) {
+            /* The processor does not foresee short copies to several shelves in turn. */
+            for (int64_t at = 0; at < wanted->size && at < AHEAD; at += 64) prefetch(wanted->target, AHEAD + at);
+            memcpy(wanted->target, frame, (size_t)wanted->size);
+        }
+        if (UNLIKELY(load64(frame) != payload_size || !header_is_intact(frame))) {
+            uint8_t *payload = wanted->target + HEADER_SIZE;
+            uint32_t failing = ~masked_crc32c(payload, payload_size);
+            memcpy(payload + payload_size, &failing, sizeof failing);
         }
     }
     return 0;
@@ -117,10 +120,10 @@ int gather_frames(const Gather *gather, int64_t *failed_file) {
     bool announced = false;
     int failure = 0;
     for (size_t first = 0; first < gather->count && !failure;) {
-        int64_t file = *failed_file = row_at(gather, first)->file;
+        int64_t file = *failed_file = gather->frames[first].file;
         int descriptor = open_to_read(gather->paths[file]);
         if (descriptor < 0) return errno;
-        while (!failure && first < gather->count && row_at(gather, first)->file == file) {
+        while (!failure && first < gather->count && gather->frames[first].file == file) {
             Run run = run_from(gather, first);
             failure = read_run(gather, descriptor, run, &announced);
             first = run.stop;

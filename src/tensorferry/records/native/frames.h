@@ -21,19 +21,23 @@ INLINE bool header_is_intact(const uint8_t *frame) { return masked_crc32c(frame,
    any that is damaged or does not end within `file_size`. Returns their number, and moves `*offset` past them. */
 size_t walk_headers(int descriptor, int64_t file_size, int64_t *offset, int64_t *ends, size_t room, uint8_t *scratch);
 
+/* A frame in a file, and where it goes. */
 typedef struct {
-    const Row *rows;
-    const int64_t *order; /* indexes of rows, by file and offset */
+    int64_t file, offset, size;
+    uint8_t *target;
+} Wanted;
+
+typedef struct {
+    const Wanted *frames; /* by file and offset */
     size_t count;
     const char *const *paths;
-    uint8_t *const *frames; /* where each goes, in that order */
     uint8_t *scratch; /* SCRATCH_SIZE + 2 * PAGE bytes */
 } Gather;
 
 enum { ENDS_EARLY = -1 };
 
-/* Read each row's frame to its place. A frame whose header is not the one expected gets a checksum that
-   fails. Returns 0, or else an errno or ENDS_EARLY, with the file in `*failed_file`. */
+/* Read each frame to its target. One whose header is not the one expected gets a checksum that fails.
+   Returns 0, or else an errno or ENDS_EARLY, with the file in `*failed_file`. */
 int gather_frames(const Gather *gather, int64_t *failed_file);
 
 #endif

@@ -87,14 +87,19 @@ cdef inline Py_ssize_t shelf_of(int64_t index, const int64_t *stops, Py_ssize_t 
     return shelf
 
 
+cdef inline void expect_row(const Row *rows, const int64_t[::1] order, Py_ssize_t i) noexcept nogil:
+    if i < order.shape[0]:
+        prefetch(&rows[order[i]].start, 0)
+        prefetch(&rows[order[i]].offset, 0)  # A row may span two cache lines.
+
+
 def lay_out(cnp.ndarray row_array not None, const int64_t[::1] order, const int64_t[::1] stops, int64_t start):
     cdef Row *rows = rows_in(row_array, order)
     cdef int64_t[::1] filled = np.full(max(stops.shape[0], 1), start, np.int64)
     cdef Py_ssize_t i, shelf
     with nogil:
         for i in range(order.shape[0]):
-            if i + ROWS_AHEAD < order.shape[0]:
-                prefetch(&rows[order[i + ROWS_AHEAD]], 0)
+            expect_row(rows, order, i + ROWS_AHEAD)
             shelf = shelf_of(order[i], &stops[0], stops.shape[0])
             rows[order[i]].start = filled[shelf] + HEADER_SIZE
             filled[shelf] += rows[order[i]].size + FRAME_OVERHEAD
@@ -103,10 +108,11 @@ def lay_out(cnp.ndarray row_array not None, const int64_t[::1] order, const int6
 def gather(tuple shelves not None, const int64_t[::1] stops, cnp.ndarray row_array not None, const int64_t[::1] order, list paths not None):
     cdef const Row *rows = rows_in(row_array, order)
     cdef cnp.ndarray scratch = new_array(SCRATCH_SIZE + 2 * PAGE, cnp.NPY_UINT8)
-    cdef cnp.ndarray names = new_array(len(paths), cnp.NPY_INTP), targets = new_array(order.shape[0], cnp.NPY_INTP)
+    cdef cnp.ndarray names = new_array(len(paths), cnp.NPY_INTP)
+    cdef cnp.ndarray wanted = new_array(order.shape[0] * sizeof(Wanted), cnp.NPY_UINT8)
     cdef cnp.ndarray extents = new_array(len(shelves) * sizeof(Span), cnp.NPY_UINT8), data
     cdef const char **pointers = <const char **>cnp.PyArray_DATA(names)
-    cdef uint8_t **frames = <uint8_t **>cnp.PyArray_DATA(targets)
+    cdef Wanted *frames = <Wanted *>cnp.PyArray_DATA(wanted)
     cdef Span *spans = <Span *>cnp.PyArray_DATA(extents)
     cdef Py_ssize_t i, files = len(paths)
     cdef int64_t file = 0
@@ -123,15 +129,14 @@ def gather(tuple shelves not None, const int64_t[::1] stops, cnp.ndarray row_arr
         spans[i] = span_of_array(data)
     for i in range(files):
         pointers[i] = <const char *>span_of(paths[i]).at
-    cdef Gather job = Gather(rows, &order[0], order.shape[0], pointers, frames, <uint8_t *>cnp.PyArray_DATA(scratch))
+    cdef Gather job = Gather(frames, order.shape[0], pointers, <uint8_t *>cnp.PyArray_DATA(scratch))
     with nogil:
         for i in range(order.shape[0]):
-            if i + ROWS_AHEAD < order.shape[0]:
-                prefetch(&rows[order[i + ROWS_AHEAD]], 0)
+            expect_row(rows, order, i + ROWS_AHEAD)
             row, shelf = rows[order[i]], spans[shelf_of(order[i], &stops[0], stops.shape[0])]
             if not (lies_inside(row, span_size(shelf)) and 0 <= row.file < files and 0 <= row.offset < 1LL << 62):
                 raise ValueError("A row lies outside its block or the files.")
-            frames[i] = <uint8_t *>shelf.at + row.start - HEADER_SIZE
+            frames[i] = Wanted(row.file, row.offset, row.size + FRAME_OVERHEAD, <uint8_t *>shelf.at + row.start - HEADER_SIZE)
         failure = gather_frames(&job, &file)
     return (file, max(failure, 0)) if failure else None
 

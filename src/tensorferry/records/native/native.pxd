@@ -47,12 +47,14 @@ cdef extern from "frames.h" nogil:
         int64_t offset
         int64_t step
 
+    ctypedef struct Wanted:
+        int64_t file, offset, size
+        uint8_t *target
+
     ctypedef struct Gather:
-        const Row *rows
-        const int64_t *order
+        const Wanted *frames
         size_t count
         const char **paths
-        uint8_t **frames
         uint8_t *scratch
 
     bint header_is_intact(const uint8_t *frame)
