@@ -287,14 +287,10 @@ def check_gathering(random, path, records, before):
     for edges in (known, _walk_headers(str(path), None)):
         found = Offsets([str(path)], [edges], [0])
         items = np.array([random.randrange(len(found)) for _ in range(random.randint(0, 2 * len(found)))], np.int64)
-        rows, stops = (
-            found.locate(items),
-            sorted({len(items), *random.sample(range(1, len(items) or 1), len(items) // 4)}),
-        )
-        spans = list(pairwise([0, *stops]))
-        gathering = Gathering(
-            found, items.copy(), rows, _core.Pool(), [Shelf.of(rows[start:stop]) for start, stop in spans]
-        )
+        rows, cuts = found.locate(items), random.sample(range(1, len(items)), len(items) // 4)
+        spans = list(pairwise([0, *sorted(cuts), len(items)]))
+        shelves = [Shelf.of(rows[start:stop]) for start, stop in spans]
+        gathering = Gathering(found, items.copy(), rows, _core.Pool(), shelves)
         try:
             shelved = [gathering.block(*span) for span in spans]
         except TruncatedError:

@@ -339,6 +339,15 @@ def test_a_scan_of_the_files_fills_most_of_the_bytes_and_no_more(tmp_path, monke
     assert 2 < len(held) <= cost / (0.6 * budget) + 1 and max(held) <= budget
 
 
+def test_a_resumed_pass_takes_buffers_that_later_ones_can_use(tmp_path, monkeypatch):
+    dataset = shuffled(write_numbered(tmp_path, [3000]), shuffle_bytes=400_000)
+    list(islice(dataset, 290))
+    dataset.load_state_dict(dataset.state_dict())
+    rooms, make = set(), global_order.gathering_of
+    monkeypatch.setattr(global_order, "gathering_of", lambda *given: rooms.add(given[-1]) or make(*given))
+    assert [len(ids(dataset)) for _ in range(2)] == [100, 3000] and len(rooms) == 1
+
+
 def test_offsets_are_remembered_until_the_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (path,) = write_numbered(tmp_path, [50])

@@ -87,7 +87,7 @@ class GlobalOrder:
         at_once = max(min(self._decoder.batches_at_once(deal.size), JOB_BYTES // max(turn_bytes, 1)), 1)
         groups = filter(deal.total, (turns[start : start + at_once] for start in range(0, len(turns), at_once)))
         choose = self._by_tokens if self._corpus.recipe.packing else self._by_records
-        runs = self._runs(choose(deal, groups, done, batch_size), self._shelving(len(turns) * turn_bytes))
+        runs = self._runs(choose(deal, groups, done, batch_size), self._shelving(readers=turns.step))
         following = next(filter(None, runs), None)
         while following:
             (gathering, shelves), following = following, None
@@ -105,10 +105,13 @@ class GlobalOrder:
                 ahead = following.reading_ahead(share) if following else None
                 yield Job(cuts, partial(_fetch, gathering, span, ahead), is_screened=False, fused=fused)
 
-    def _shelving(self, own_bytes: int) -> _Shelving:
-        """Where reads are joined, a gathering costs a scan of all the files, so it is as large as it can be."""
+    def _shelving(self, readers: int) -> _Shelving:
+        """Where reads are joined, a gathering costs a scan of all the files, so it is as large as it can be.
+
+        A resumed pass has the shelves of a whole one, since buffers of another size would stay beside those.
+        """
         record_cost = self._record_bytes + ROW_COST
-        if own_bytes * record_cost < _SAFELY * self._shuffle_bytes * self._record_bytes:
+        if self._count * record_cost < _SAFELY * self._shuffle_bytes * readers:
             shelving = _Shelving(self._shuffle_bytes, 1, 1)
         else:  # The jobs under way would hold on to shelves that are hardly larger than they.
             count = _SHELVES if self._shuffle_bytes > _SHELVES * 2 * JOB_BYTES else 2
