@@ -65,6 +65,8 @@ def _cache_of_its_own(tmp_path_factory):
     """So that no test reads or fills the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Code that torch's compiler kept for another vector width gives wrong numbers.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
 
 
