@@ -154,7 +154,7 @@ class _Window:
             self._room -= cost
             return
         if self.is_empty:
-            self._data = np.frombuffer(own_pages(max(self._room, cost), at_once=False), np.uint8)
+            self._data = np.frombuffer(own_pages(max(self._room, cost)), np.uint8)
         block, fault = block.intact_part()
         if block:
             self._rows.append(_core.copy_frames(block, self._data, self._filled))

@@ -26,7 +26,7 @@ from tensorferry.records.files.selection import Selection
 from tensorferry.records.tfds.decoding import TfdsDecoder
 from tensorferry.records.tfds.episodes import Episode, Track, Windows, is_below
 from tensorferry.records.tfds.features import Leaf
-from tensorferry.records.tfds.images import StoredImage, move_to_own_pages
+from tensorferry.records.tfds.images import StoredImage, move_to_pool
 from tensorferry.records.tfds.items import Items, decode_items
 
 _SAMPLE_EPISODES = 32
@@ -90,7 +90,7 @@ class EpisodeSplitter:
         if steps:
             episode = steps.data[0]
             uses = Counter(self._work.windows.images_in(episode, steps.rows["step"]))
-            move_to_own_pages(uses)
+            move_to_pool(uses, self._decoder.source.pool)
             for image, count in uses.items():
                 image.uses = count
             decoded = sum(

@@ -15,11 +15,11 @@ from tensorferry.records.decode.decoders import Image
 from tensorferry.records.decode.image_decoding import CHANNELS, FORMATS, MODES, decode_frames, decode_pixels
 from tensorferry.records.decode.rows import pooled_array
 from tensorferry.records.native import _core
-from tensorferry.records.native.pages import own_pages
 from tensorferry.records.tfds.features import Leaf
 from tensorferry.runtime.common.image_pixels import opened_image
 
-_FEWEST_MAPPED_BYTES = 256 << 10
+_FEWEST_POOLED_BYTES = 256 << 10
+_BUFFER_BYTES = (64 << 10, 4 << 20)
 
 
 def decoded_by(leaf: Leaf, image: Image) -> Leaf:
@@ -110,9 +110,14 @@ class StoredImage:
         return math.prod([height or 0, width or 0, channels or 3]) * self.leaf.dtype.itemsize
 
 
-def move_to_own_pages(images: Collection[StoredImage]) -> None:
-    if (size := sum(len(image.data) for image in images)) >= _FEWEST_MAPPED_BYTES:
-        free = memoryview(own_pages(size, at_once=True))
-        for image in images:
-            own, free = free[: len(image.data)], free[len(image.data) :]
-            own[:], image.data = image.data, own
+def move_to_pool(images: Collection[StoredImage], pool: _core.Pool) -> None:
+    """Their files wait long, and malloc would hold on to the most that each thread has ever had.
+
+    The pool rounds up to a power of two, so they go into several buffers that are each such a power, and full.
+    """
+    left, free = sum(len(image.data) for image in images), memoryview(b"")
+    for image in images if left >= _FEWEST_POOLED_BYTES else ():
+        if (size := len(image.data)) > len(free):
+            free = pool.take(max(size, min(max(1 << left.bit_length() - 1, _BUFFER_BYTES[0]), _BUFFER_BYTES[1]))).data
+        own, free, left = free[:size], free[size:], left - size
+        own[:], image.data = image.data, own
