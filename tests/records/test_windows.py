@@ -26,6 +26,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tensorferry import TensorferryError
 from tensorferry.records import DamageWarning, FeatureError, Image, RecordDataset, read_tfds
+from tensorferry.records.native import _core
 from tensorferry.records.tfds import images
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
@@ -157,8 +158,8 @@ def test_jpeg_windows_are_right_even_if_the_user_overwrites_each_batch(tmp_path,
     assert sorted(seen) == list(range(60))
 
 
-def test_files_that_wait_in_pages_of_their_own_are_the_same(robot, monkeypatch):
-    monkeypatch.setattr(images, "_FEWEST_MAPPED_BYTES", 1)
+def test_files_that_wait_in_the_pool_are_the_same(robot, monkeypatch):
+    monkeypatch.setattr(images, "_FEWEST_POOLED_BYTES", 1)
     assert sorted(checked(RecordDataset(robot[0], 5, steps=True, offsets=OFFSETS, shuffle=True))) == robot[1]
 
 
@@ -184,6 +185,25 @@ def test_decoded_images_stay_within_the_shuffles_bytes_without_the_collector(tmp
         gc.enable()
     assert budget / 4 < max(held) * 128 * 128 * 3 < budget
     assert held[-1] == 0
+
+
+def test_a_short_first_episode_does_not_hide_the_size_of_the_others(tmp_path):
+    windows = []
+    for name, lengths in (("short", [1, 30]), ("long", [30, 30])):
+        (tmp_path / name).mkdir()
+        folder, _ = write_robot(tmp_path / name, [lengths], size=128)
+        dataset = RecordDataset(folder, 2, steps=True, offsets=OFFSETS, shuffle=True, shuffle_bytes=32 << 20)
+        windows.append(dataset._feed.epochs._window_bytes)
+    assert windows[0] == pytest.approx(windows[1], abs=10_000)
+
+
+def test_files_of_many_sizes_are_whole_in_the_pool():
+    draw = np.random.default_rng(0)
+    files = [draw.bytes(size) for size in (5 << 20, 0, *draw.integers(1, 300_000, 60).tolist(), 1)]
+    stored = [images.StoredImage(file, None) for file in files]
+    images.move_to_pool(stored, _core.Pool())
+    assert list(map(bytes, stored)) == files
+    assert sum({id(image.data.obj): len(image.data.obj) for image in stored}.values()) < 1.1 * sum(map(len, files))
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,8 @@ class Recipe:
     """Whether a function of the user's has a say in the steps."""
     row_bytes: int = 0
     """Of a row in a batch, if the batches under way count against the bytes of the shuffle."""
+    largest_record: int = 0
+    """The bytes of the largest that a sample has shown."""
     seed: int = 0
     filter: Function | None = None
     map: Function | None = None

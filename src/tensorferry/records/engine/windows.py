@@ -50,7 +50,7 @@ def least_lanes_bytes(corpus: Corpus) -> int:
 
 
 def _lane_bytes(corpus: Corpus) -> int:
-    return _LANE_BYTES + 2 * corpus.first_record_bytes
+    return _LANE_BYTES + 2 * max(corpus.first_record_bytes, corpus.recipe.largest_record)
 
 
 def in_order(files: Files, shares: Sequence[Share], start: Bookmark) -> Iterator[Marked]:

@@ -47,22 +47,25 @@ class Sample(NamedTuple):
     """With their features, which all the others must have too."""
     lengths: list[int]
     row_bytes: int
+    largest_record: int
 
 
 def sample_episodes(selection: Selection, work: EpisodeWork, keys: Sequence[int], *, skips: bool) -> Sample:
     """Damage that is skipped is left for the pass to report."""
     source = Source(selection.paths, (lambda _: None) if skips else "raise")
     splitter = EpisodeSplitter(source, keys, work, is_watched=True)
-    first, lengths, size = None, [], 0
+    first, lengths, sizes = None, [], []
     with closing(selection.blocks(source)) as blocks:
         for record in (block[row : row + 1] for block in splitter.without_damage(blocks) for row in range(len(block))):
             episode = splitter.episode(record)
-            first, size = first or episode, size + int(record.rows["size"][0])
+            first = first or episode
+            sizes.append(int(record.rows["size"][0]))
             lengths.append(episode.length if episode else 0)
-            if first and (len(lengths) >= _SAMPLE_EPISODES or size >= SAMPLE_BYTES):
+            if first and (len(lengths) >= _SAMPLE_EPISODES or sum(sizes) >= SAMPLE_BYTES):
                 break
     windows = Windows(work.windows.sequence, _features_of(first) if first else {}, work.windows.offsets)
-    return Sample(replace(work, windows=windows), lengths, windows.row_bytes(first) if first else 0)
+    row_bytes = windows.row_bytes(first) if first else 0
+    return Sample(replace(work, windows=windows), lengths, row_bytes, max(sizes, default=0))
 
 
 class EpisodeSplitter:

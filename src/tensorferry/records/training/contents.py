@@ -95,13 +95,14 @@ class Choices:
             optional_function("filter_episode", self.filter_episode),
             optional_function("map_episode", self.map_episode),
         )
-        work, lengths, row_bytes = sample_episodes(selection, work, recipe.keys(0), skips=skips)
+        work, lengths, row_bytes, largest_record = sample_episodes(selection, work, recipe.keys(0), skips=skips)
         recipe = replace(
             recipe,
             decoder=partial(WindowDecoder, windows=work.windows),
             splitter=partial(EpisodeSplitter, work=work),
             changes_episodes=bool(work.filter or work.map),
             row_bytes=row_bytes,
+            largest_record=largest_record,
         )
         # Functions cannot be compared, but what they make of the first episodes can.
         steps = sorted((key, numbers.tolist()) for key, numbers in offsets.items())
