@@ -19,7 +19,7 @@ from tensorferry.records import FeatureList, FixedLen, Ragged, RecordError, Trun
 from tensorferry.records.decode.batches import BatchDecoder
 from tensorferry.records.engine.pipeline import Cut, decode, job_of
 from tensorferry.records.files import scanning
-from tensorferry.records.files.blocks import Block
+from tensorferry.records.files.blocks import Block, frame_bytes_of
 from tensorferry.records.files.gathering import Gathering, Shelf
 from tensorferry.records.files.offsets import Offsets, _walk_headers
 from tensorferry.records.native import _core
@@ -289,7 +289,7 @@ def check_gathering(random, path, records, before):
         items = np.array([random.randrange(len(found)) for _ in range(random.randint(0, 2 * len(found)))], np.int64)
         rows, cuts = found.locate(items), random.sample(range(1, len(items)), len(items) // 4)
         spans = list(pairwise([0, *sorted(cuts), len(items)]))
-        shelves = [Shelf.of(rows[start:stop]) for start, stop in spans]
+        shelves = [Shelf(stop - start, frame_bytes_of(rows[start:stop])) for start, stop in spans]
         gathering = Gathering(found, items.copy(), rows, _core.Pool(), shelves)
         try:
             shelved = [gathering.block(*span) for span in spans]

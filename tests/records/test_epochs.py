@@ -343,8 +343,8 @@ def test_a_resumed_pass_takes_buffers_that_later_ones_can_use(tmp_path, monkeypa
     dataset = shuffled(write_numbered(tmp_path, [3000]), shuffle_bytes=400_000)
     list(islice(dataset, 290))
     dataset.load_state_dict(dataset.state_dict())
-    rooms, make = set(), global_order.gathering_of
-    monkeypatch.setattr(global_order, "gathering_of", lambda *given: rooms.add(given[-1]) or make(*given))
+    rooms, make = set(), gathering.Gathering.__init__
+    monkeypatch.setattr(gathering.Gathering, "__init__", lambda *given: rooms.add(given[-1]) or make(*given))
     assert [len(ids(dataset)) for _ in range(2)] == [100, 3000] and len(rooms) == 1
 
 

@@ -17,8 +17,8 @@ from tensorferry.records.engine.dealing import Turns
 from tensorferry.records.engine.line import Line, Piece, batches_in, cut_of, whole_spans
 from tensorferry.records.engine.pipeline import JOB_BYTES, Cut, Job
 from tensorferry.records.engine.sharding import random_for
-from tensorferry.records.files.blocks import Block
-from tensorferry.records.files.gathering import ROW_COST, Gathering, Shelf, gathering_of
+from tensorferry.records.files.blocks import Block, frame_bytes_of
+from tensorferry.records.files.gathering import ROW_COST, Gathering, Shelf, gathering_type
 from tensorferry.records.files.streams import FRAME_OVERHEAD, LocalFile
 from tensorferry.records.native import _core
 
@@ -178,10 +178,11 @@ class GlobalOrder:
         planned = [[self._planned(job.cuts, next(spans), rows) for job in jobs] for jobs in filled]
         filled.clear()
         shelf_pool = self._windows if room > _SPARSE_BYTES else pool
-        return _Run(gathering_of(self._offsets, items, rows, shelf_pool, shelves, room), planned)
+        return _Run(gathering_type(self._offsets)(self._offsets, items, rows, shelf_pool, shelves, room), planned)
 
     def _chosen(self, cuts: list[Cut], items: Items) -> _Chosen:
-        return _Chosen(cuts, items, Shelf.of(self._offsets.locate(items)).frame_bytes)
+        """The rows are found again for the whole run, since keeping those of each job would double their memory."""
+        return _Chosen(cuts, items, frame_bytes_of(self._offsets.locate(items)))
 
     def _planned(self, cuts: list[Cut], span: slice, rows: NDArray[np.void]) -> _Planned:
         is_fusable = self._keys is None and self._decoder.is_dense_floats and not self._offsets.in_containers

@@ -80,6 +80,10 @@ def in_whole_batches(blocks: Iterator[Block], batch_size: int, most_batches: int
         yield group
 
 
+def frame_bytes_of(rows: NDArray[np.void]) -> int:
+    return int(rows["size"].sum()) + len(rows) * FRAME_OVERHEAD
+
+
 def joined_rows(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:
     """As `np.concatenate`, which copies a field at a time."""
     return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.int64) for part in parts]).view(_core.ROW)

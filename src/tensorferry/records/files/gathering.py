@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorferry.errors import FormatError
 from tensorferry.records.errors import TruncatedError
-from tensorferry.records.files.blocks import Block, framed
+from tensorferry.records.files.blocks import Block, frame_bytes_of, framed
 from tensorferry.records.files.containers import open_container
 from tensorferry.records.files.offsets import Offsets
 from tensorferry.records.files.streams import FRAME_OVERHEAD, NO_BYTES
@@ -30,10 +30,6 @@ class Shelf(NamedTuple):
     records: int
     frame_bytes: int
 
-    @classmethod
-    def of(cls, rows: NDArray[np.void]) -> "Shelf":
-        return cls(len(rows), int(rows["size"].sum()) + len(rows) * FRAME_OVERHEAD)
-
 
 class Gathering:
     """The more records it has, the closer they lie, and the more reads can be joined. Threads share the reading."""
@@ -48,7 +44,7 @@ class Gathering:
         room: int = 0,
     ) -> None:
         """It overwrites `items`. Each shelf takes at least `room` bytes, so that all can reuse one another's memory."""
-        self._shelves, self._room = shelves or [Shelf.of(rows)], room
+        self._shelves, self._room = shelves or [Shelf(len(rows), frame_bytes_of(rows))], room
         self._offsets, self._items, self._rows, self._pool = offsets, items, rows, pool
         self._untaken = [shelf.records for shelf in self._shelves]
         self._stops = np.cumsum(self._untaken, dtype=np.int64)
@@ -133,15 +129,8 @@ class _ContainerGathering(Gathering):
         return framed(frames, self._rows[start:stop], self._offsets.paths, verified=False)
 
 
-def gathering_of(
-    offsets: Offsets,
-    items: NDArray[np.int64],
-    rows: NDArray[np.void],
-    pool: _core.Pool,
-    shelves: Sequence[Shelf] = (),
-    room: int = 0,
-) -> Gathering:
-    return (_ContainerGathering if offsets.in_containers else Gathering)(offsets, items, rows, pool, shelves, room)
+def gathering_type(offsets: Offsets) -> type[Gathering]:
+    return _ContainerGathering if offsets.in_containers else Gathering
 
 
 def _sorting_order(items: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -81,20 +81,29 @@ INLINE uint64_t pass_lane(int level, uint64_t crc) {
            lane_tables[level][2][crc >> 16 & 0xff] ^ lane_tables[level][3][crc >> 24];
 }
 
+typedef struct {
+    uint64_t first, second, third;
+} LaneSums;
+
+HARDWARE INLINE LaneSums sum_lanes(uint64_t crc, const uint8_t *data, size_t lane) {
+    LaneSums sums = {crc, 0, 0};
+    /* Beyond a short record of a shuffle lies nothing that is needed soon. */
+    for (size_t i = 0; lane == lane_sizes[0] && i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
+#pragma GCC unroll 7
+    for (size_t i = 0; i < lane; i += 8) {
+        sums.first = ADD_WORD(sums.first, load64(data + i));
+        sums.second = ADD_WORD(sums.second, load64(data + lane + i));
+        sums.third = ADD_WORD(sums.third, load64(data + 2 * lane + i));
+    }
+    return sums;
+}
+
 HARDWARE INLINE uint32_t finish_in_lanes(uint64_t crc, const uint8_t *data, size_t size) {
     for (int level = 0; level < LANE_SIZE_COUNT; level++) {
         size_t lane = lane_sizes[level];
         for (; size >= 3 * lane; data += 3 * lane, size -= 3 * lane) {
-            uint64_t second = 0, third = 0;
-            /* Beyond a short record of a shuffle lies nothing that is needed soon. */
-            for (size_t i = 0; !level && i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
-#pragma GCC unroll 7
-            for (size_t i = 0; i < lane; i += 8) {
-                crc = ADD_WORD(crc, load64(data + i));
-                second = ADD_WORD(second, load64(data + lane + i));
-                third = ADD_WORD(third, load64(data + 2 * lane + i));
-            }
-            crc = pass_lane(level, pass_lane(level, crc) ^ second) ^ third;
+            LaneSums sums = sum_lanes(crc, data, lane);
+            crc = pass_lane(level, pass_lane(level, sums.first) ^ sums.second) ^ sums.third;
         }
     }
     for (; size >= 8; data += 8, size -= 8) crc = ADD_WORD(crc, load64(data));
@@ -131,9 +140,10 @@ static void fill_factors(uint64_t factors[2], int distance) {
 }
 
 static void fill_word_factors(void) {
+    uint32_t factor = power_of_x(31);
     for (int words = 1; words <= 2 * MOST_WORDS; words++) {
-        word_factors[words] = words == 1 ? power_of_x(31) : word_factors[words - 1];
-        for (int bit = 0; words > 1 && bit < 64; bit++) word_factors[words] = times_x(word_factors[words]);
+        word_factors[words] = factor;
+        for (int bit = 0; bit < 64; bit++) factor = times_x(factor);
     }
 }
 
@@ -146,14 +156,8 @@ FOLDING INLINE uint64_t pass_words(uint64_t crc, size_t words) {
 FOLDING INLINE uint32_t finish_in_fitted_lanes(uint64_t crc, const uint8_t *data, size_t size) {
     while (size >= 3 * 32) {
         size_t words = size / 24 < MOST_WORDS ? size / 24 : MOST_WORDS, lane = 8 * words;
-        uint64_t second = 0, third = 0;
-        for (size_t i = 0; words == MOST_WORDS && i < 3 * lane; i += 64) prefetch(data, PREFETCH_DISTANCE + i);
-        for (size_t i = 0; i < lane; i += 8) {
-            crc = ADD_WORD(crc, load64(data + i));
-            second = ADD_WORD(second, load64(data + lane + i));
-            third = ADD_WORD(third, load64(data + 2 * lane + i));
-        }
-        crc = pass_words(crc, 2 * words) ^ pass_words(second, words) ^ third;
+        LaneSums sums = sum_lanes(crc, data, lane);
+        crc = pass_words(sums.first, 2 * words) ^ pass_words(sums.second, words) ^ sums.third;
         data += 3 * lane, size -= 3 * lane;
     }
     return finish_in_lanes(crc, data, size);

@@ -19,7 +19,7 @@ from tensorferry.records.tfds.features import Leaf
 from tensorferry.runtime.common.image_pixels import opened_image
 
 _FEWEST_POOLED_BYTES = 256 << 10
-_BUFFER_BYTES = (64 << 10, 4 << 20)
+_SMALLEST_BUFFER, _LARGEST_BUFFER = 64 << 10, 4 << 20
 
 
 def decoded_by(leaf: Leaf, image: Image) -> Leaf:
@@ -118,6 +118,7 @@ def move_to_pool(images: Collection[StoredImage], pool: _core.Pool) -> None:
     left, free = sum(len(image.data) for image in images), memoryview(b"")
     for image in images if left >= _FEWEST_POOLED_BYTES else ():
         if (size := len(image.data)) > len(free):
-            free = pool.take(max(size, min(max(1 << left.bit_length() - 1, _BUFFER_BYTES[0]), _BUFFER_BYTES[1]))).data
+            fillable = min(1 << left.bit_length() - 1, _LARGEST_BUFFER)
+            free = pool.take(max(size, fillable, _SMALLEST_BUFFER)).data
         own, free, left = free[:size], free[size:], left - size
         own[:], image.data = image.data, own

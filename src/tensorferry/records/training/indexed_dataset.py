@@ -18,10 +18,10 @@ from tensorferry.records.decode.ragged import Ragged
 from tensorferry.records.decode.spec import Spec, checked_spec
 from tensorferry.records.engine.pipeline import Cut, decode, job_of
 from tensorferry.records.errors import RecordError, not_an_example
-from tensorferry.records.files.blocks import Block
+from tensorferry.records.files.blocks import Block, frame_bytes_of
 from tensorferry.records.files.containers import container_of
 from tensorferry.records.files.finding import find_files
-from tensorferry.records.files.gathering import gathering_of
+from tensorferry.records.files.gathering import gathering_type
 from tensorferry.records.files.index import find_index, read_offsets, require_uncompressed, scan_offsets, stale_index
 from tensorferry.records.files.offsets import Edges, Offsets, guess_edges
 from tensorferry.records.files.paths import PathLike, Paths, absolute, ask_each
@@ -90,7 +90,7 @@ class IndexedDataset(Dataset[dict[str, Any]]):
         if self._is_remote and not self._offsets.in_containers:
             block = self._fetch(rows)
         else:
-            block = gathering_of(self._offsets, items, rows, _core.Pool()).block(0, len(rows))
+            block = gathering_type(self._offsets)(self._offsets, items, rows, _core.Pool()).block(0, len(rows))
         intact, fault = block.intact_part()
         if fault:
             if not self._offsets.in_containers:
@@ -105,7 +105,7 @@ class IndexedDataset(Dataset[dict[str, Any]]):
 
     def _fetch(self, rows: NDArray[np.void]) -> Block:
         _core.lay_out(rows, np.arange(len(rows)), np.array([len(rows)]), 0)
-        block = Block(np.zeros(rows["size"].sum() + len(rows) * FRAME_OVERHEAD, np.uint8), rows, self._paths)
+        block = Block(np.zeros(frame_bytes_of(rows), np.uint8), rows, self._paths)
         for file, run in groupby(range(len(rows)), key=lambda index: rows["file"][index]):
             self._files[file].fill([(int(rows["offset"][index]), _frame(block, index)) for index in run])
         for index in range(len(rows)):
